@@ -1,0 +1,72 @@
+"""A message as brokers, runners and workers pass it on, and its limits."""
+
+import os
+import time
+from hashlib import blake2b
+
+import msgspec
+
+MIB = 1024 * 1024
+MAX_BODY_BYTES = 100 * MIB
+MAX_KEY_BYTES = 1000
+MAX_HEADER_BYTES = 64 * 1024
+MAX_NESTING = 200
+DEFAULT_PRIORITY = 3
+MAX_PRIORITY = 7
+
+TEXT = "text/plain"
+BYTES = "application/octet-stream"
+JSON = "application/json"
+MSGPACK = "application/msgpack"
+
+
+class Membership(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A message's place in the group that a join waits for."""
+
+    join: str
+    """The pipe that the join reads."""
+    group: str
+    path: bytes
+    """Sorts the group's parts depth-first."""
+
+
+class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """Stores keep this as MessagePack, by position: only ever add fields, at the end."""
+
+    id: str
+    trace: str
+    body: bytes
+    content_type: str
+    sent_at: float = 0.0
+    """Seconds since 1970, set by the broker from its own clock."""
+    priority: int = DEFAULT_PRIORITY
+    key: str | None = None
+    headers: dict[str, str] | None = None
+    ttl: float | None = None
+    dedupe: str | None = None
+    groups: list[Membership] | None = None
+    original: str | None = None
+    """Set on the message that calls a join: the id of the message that was split."""
+
+
+class Outgoing(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """A message on its way into a pipe."""
+
+    pipe: str
+    envelope: Envelope
+    delay: float = 0.0
+
+
+pack = msgspec.msgpack.Encoder().encode
+unpack = msgspec.msgpack.Decoder(Envelope).decode
+
+
+def new_id() -> str:
+    """An id for a message that enters the pipeline: the millisecond, then 72 random bits."""
+    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(9).hex()}"
+
+
+def derived_id(parent: Envelope, position: int, pipe: str) -> str:
+    """An output's id. A repeated hop gives the same one, and it names its trace."""
+    digest = blake2b(f"{parent.id} {position} {pipe}".encode(), digest_size=8).hexdigest()
+    return f"{parent.trace}-{digest}"
