@@ -1,0 +1,85 @@
+"""Finding the broker that a URL names. Client libraries are imported only when used."""
+
+import importlib
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from duto.brokers.interface import Feature, Queue
+from duto.errors import UsageError
+
+DEFAULT_URL = "sqlite:///duto.db"
+SQLITE_PREFIX = "sqlite:///"
+
+
+class _Driver(NamedTuple):
+    module: str
+    class_name: str
+    extra: str | None = None
+
+
+_SQLITE = _Driver("sqlite", "SqliteStore")
+_POSTGRES = _Driver("postgres", "PostgresStore", "postgres")
+_REDIS = _Driver("redis", "RedisStore", "redis")
+_RABBITMQ = _Driver("rabbitmq", "RabbitQueue", "rabbitmq")
+_DRIVERS = {
+    "sqlite": _SQLITE,
+    "postgresql": _POSTGRES,
+    "postgres": _POSTGRES,
+    "redis": _REDIS,
+    "rediss": _REDIS,
+    "amqp": _RABBITMQ,
+    "amqps": _RABBITMQ,
+}
+
+
+def resolve_url(url: str | None) -> str:
+    """The URL in force, with a SQLite path made absolute so that every process agrees on it."""
+    url = url or os.environ.get("DUTO_URL") or DEFAULT_URL
+    if url.startswith(SQLITE_PREFIX) and (path := url.removeprefix(SQLITE_PREFIX)):
+        return SQLITE_PREFIX + str(Path(path).expanduser().absolute())
+    return url
+
+
+def redact(url: str) -> str:
+    """A URL without its credentials, fit for logs and records."""
+    if url.startswith(SQLITE_PREFIX):
+        return url
+    url = re.sub(r"(?i)(\w*password\w*\s*=\s*)[^&]*", r"\1***", url)
+    # Greedy, because people leave @ and / in passwords unescaped.
+    return re.sub(r"(?s)^(\w+://)?.*@", r"\1", url)
+
+
+def broker_class(url: str) -> type[Queue]:
+    scheme, separator, _ = url.partition("://")
+    driver = _DRIVERS.get(scheme) if separator else None
+    if driver is None:
+        schemes = ", ".join(f"{scheme}://" for scheme in _DRIVERS)
+        raise UsageError(
+            f"{redact(url)!r} is not a broker URL. It must start with one of {schemes}; "
+            f"a local file is written {DEFAULT_URL}"
+        )
+    try:
+        module = importlib.import_module(f"duto.brokers.{driver.module}")
+    except ImportError as error:
+        if driver.extra is None:
+            raise
+        raise UsageError(
+            f"{scheme}:// needs Duto's {driver.extra} extra ({error}). "
+            f'In your clone of Duto, run: pip install ".[{driver.extra}]"'
+        ) from error
+    found: type[Queue] = getattr(module, driver.class_name)
+    return found
+
+
+def open_broker(url: str, *, create: bool = True) -> Queue:
+    return broker_class(url)(url, create=create)
+
+
+def lacking(broker: type[Queue], feature: Feature, pipe: str) -> str:
+    """Why a pipe cannot have a feature, and the way out."""
+    return (
+        f"Pipe {pipe!r} is on {broker.title}, which has no {feature}. Keep that pipe on SQLite, "
+        f"PostgreSQL or Redis, and give only the edge pipes a url= on {broker.title}."
+    )

@@ -1,0 +1,193 @@
+"""The two interfaces that brokers implement. Policy lives above them, once.
+
+A broker object is used by one thread at a time and connects on first use. Any method may raise
+`BrokerUnavailable`, after which it may be called again and reconnects. No method lets a client
+library's own exception out, or puts a password in its text.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
+from typing import ClassVar
+
+from duto.brokers.records import (
+    DeadLetter,
+    Depth,
+    OpenGroups,
+    Parcel,
+    Reply,
+    Round,
+    Tally,
+)
+from duto.envelope import MAX_BODY_BYTES, Envelope, Outgoing
+from duto.errors import UsageError
+
+DEDUPE_SECONDS = 24 * 3600
+RECEIPT_SECONDS = 7 * 24 * 3600
+RATE_BURST_SECONDS = 0.05
+"""A rate lets this much of its allowance, and at least one message, be claimed at once."""
+
+
+class Feature(StrEnum):
+    """What a broker may lack. A pipeline that needs a missing one is refused at start."""
+
+    ATOMIC_HOP = "atomic hop"
+    PRIORITY = "priority"
+    DELAY = "delay"
+    TTL = "ttl"
+    CAPACITY = "capacity"
+    DEDUPE = "dedupe"
+    ORDERED = "ordered"
+    RATE = "rate"
+    JOIN = "join"
+
+
+class Queue(ABC):
+    """Durable named queues with leases and dead letters."""
+
+    title: ClassVar[str]
+    features: ClassVar[frozenset[Feature]]
+    max_body_bytes: ClassVar[int] = MAX_BODY_BYTES
+    poll_seconds: ClassVar[float] = 0.25
+    """How often an idle runner asks for work although `changed` gave no hint."""
+
+    @abstractmethod
+    def __init__(self, url: str, *, create: bool) -> None:
+        """Check the URL, with no I/O. Without `create`, using a missing store is a `UsageError`."""
+
+    @abstractmethod
+    def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
+        """Durably add messages, all for one pipe, and return their ids.
+
+        With a `capacity`, add only the leading ones that fit. A duplicate needs no room, stores
+        nothing and gives the first's id. Stamps each `envelope.sent_at`.
+        """
+
+    def send_within(self, connection: object, messages: Sequence[Outgoing]) -> list[str]:
+        """As `send`, inside the caller's own transaction."""
+        raise UsageError(
+            f"connection= needs a pipe on PostgreSQL, and this one is on {self.title}. "
+            "Leave it out, or change the URL."
+        )
+
+    def forward(self, parcels: Sequence[Parcel]) -> None:
+        """Durably add the outputs of hops from another broker, whatever the capacity.
+
+        A store keeps a receipt for `RECEIPT_SECONDS` in the same commit, and drops a repeated
+        parcel whole.
+        """
+        by_pipe: dict[str, list[Outgoing]] = {}
+        for parcel in parcels:
+            for output in parcel.outputs:
+                by_pipe.setdefault(output.pipe, []).append(output)
+        for outputs in by_pipe.values():
+            self.send(outputs)
+
+    @abstractmethod
+    def exchange(self, round: Round) -> Reply:
+        """Commit a round: atomically with `Feature.ATOMIC_HOP`, otherwise outputs first.
+
+        - `LeaseLost` means that the lease's messages were handed on and nothing was committed.
+          An expired lease that nobody has recovered still commits.
+        - After `BrokerUnavailable` the caller repeats the same round. If the first had committed,
+          the repeat applies nothing twice, and no claim of the first is stranded. Only the repeat
+          of a `last` round cannot tell, and may raise `LeaseLost` although it committed.
+        - Recovery takes a lease's messages back all at once, and adds a strike to those of a
+          runner. A runner gets a message with strikes as the only one of its claim.
+        - A message that is put back keeps its id and its place in the order of arrival.
+        """
+
+    def changed(self) -> bool:
+        """A cheap hint that another client may have added work since the last round.
+
+        Called every few milliseconds between rounds. It neither waits nor raises.
+        """
+        return False
+
+    @abstractmethod
+    def depths(self, pipes: Sequence[str]) -> dict[str, Depth]:
+        """Exact depths, from one snapshot."""
+
+    @abstractmethod
+    def peek(self, pipe: str) -> Iterator[Envelope]:
+        """Ready messages in the order of claiming, then held ones, read a page at a time."""
+
+    @abstractmethod
+    def purge(self, pipe: str, ids: Sequence[str] | None) -> int:
+        """Remove those waiting messages, or all. Returns how many."""
+
+    @abstractmethod
+    def dead_letters(self, pipe: str) -> Iterator[DeadLetter]:
+        """A pipe's dead letters, read a page at a time."""
+
+    @abstractmethod
+    def retry_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
+        """Queue those dead letters again, or all, with fresh attempts and no `ttl`."""
+
+    @abstractmethod
+    def delete_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
+        """Remove those dead letters, or all. Returns how many."""
+
+    def warnings(self) -> list[str]:
+        """Settings of this server or file that put messages at risk, each with its remedy."""
+        return []
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop the connection. Never raises."""
+
+
+class Store(Queue):
+    """A queue that also keeps keys, groups, totals and records, inside the same commits.
+
+    **Dedupe.** A message whose `dedupe` was added to its pipe within `DEDUPE_SECONDS` is not
+    stored. Purging or deleting the first releases the key.
+
+    **Order.** In an ordered pipe only the oldest message of each key can be claimed. It holds the
+    key in every state, dead included, until it is done, purged or deleted.
+
+    **Groups.** A group counts the queued messages that name it in `envelope.groups`.
+
+    - Adding a message with `envelope.original` opens the group that has its id. The message
+      waits, in no depth, and counts in the groups that it names. It precedes its parts.
+    - Adding a message to the pipe `join` of its membership parks it as a part, uncounted; it has
+      no other membership. If that group is gone, it is queued like any message.
+    - A hop that is done uncounts its input. At the end of a commit, the waiting message of each
+      group that counts none is queued. It is claimed with its parts, which go when it goes.
+    - Purging, deleting or receiving a member discards its groups, with their parts and waiting
+      messages, and in turn the groups that those name. Purging all of a join's pipe does too.
+    """
+
+    features = frozenset(Feature)
+
+    @abstractmethod
+    def pipes(self) -> list[str]:
+        """Every pipe that was ever sent to or claimed from."""
+
+    @abstractmethod
+    def set_ordered(self, pipe: str, ordered: bool) -> None:
+        """Turn order by key on or off, for the messages already in the pipe too."""
+
+    @abstractmethod
+    def open_groups(self, pipe: str, limit: int) -> OpenGroups:
+        """The groups that a join's pipe waits for."""
+
+    @abstractmethod
+    def tallies(self) -> dict[str, Tally]:
+        """Totals by pipe."""
+
+    @abstractmethod
+    def runners(self) -> dict[str, bytes]:
+        """The notes of live runners, by lease id."""
+
+    @abstractmethod
+    def records(self) -> dict[str, bytes]:
+        """Every record, by name. There are a few for each pipe."""
+
+    @abstractmethod
+    def write_records(self, records: Mapping[str, bytes | None]) -> None:
+        """Set records in one commit. `None` removes one."""
+
+    @abstractmethod
+    def journal(self, name: str) -> Iterator[bytes]:
+        """A journal's entries, newest first, read a page at a time."""

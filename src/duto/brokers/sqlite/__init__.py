@@ -1,0 +1,3 @@
+from duto.brokers.sqlite.store import SqliteStore
+
+__all__ = ["SqliteStore"]

@@ -1,0 +1,96 @@
+"""The stored format. A released migration never changes: add another."""
+
+from enum import IntEnum
+
+APPLICATION_ID = 0x4475746F  # "Duto"
+
+
+class State(IntEnum):
+    """Where a message is. Each state gives `queue.place` its own meaning."""
+
+    READY = 0  # minus the priority
+    DELAYED = 1  # the millisecond at which it is due
+    HELD = 2  # 0
+    IN_FLIGHT = 3  # the lease's number
+    DEAD = 4  # 0
+
+
+MIGRATIONS = [
+    """
+    CREATE TABLE pipes (
+        id INTEGER PRIMARY KEY,
+        name TEXT NOT NULL UNIQUE,
+        ordered INTEGER NOT NULL DEFAULT 0,
+        rate_spent_until REAL NOT NULL DEFAULT 0,
+        processed INTEGER NOT NULL DEFAULT 0,
+        dropped INTEGER NOT NULL DEFAULT 0,
+        failed INTEGER NOT NULL DEFAULT 0
+    );
+    -- Apart from the queue, so that a change of state never rewrites a large body.
+    CREATE TABLE messages (seq INTEGER PRIMARY KEY, envelope BLOB NOT NULL);
+    CREATE TABLE queue (
+        pipe INTEGER NOT NULL,
+        state INTEGER NOT NULL,
+        place INTEGER NOT NULL,
+        seq INTEGER NOT NULL,
+        priority INTEGER NOT NULL,
+        attempts INTEGER NOT NULL DEFAULT 0,
+        strikes INTEGER NOT NULL DEFAULT 0,
+        alone INTEGER NOT NULL DEFAULT 0,
+        due INTEGER NOT NULL DEFAULT 0,
+        PRIMARY KEY (pipe, state, place, seq)
+    ) WITHOUT ROWID;
+    CREATE TABLE deaths (
+        seq INTEGER PRIMARY KEY,
+        died_at REAL NOT NULL,
+        error TEXT NOT NULL,
+        traceback TEXT NOT NULL
+    );
+    CREATE TABLE keyed (
+        pipe INTEGER NOT NULL,
+        key TEXT NOT NULL,
+        seq INTEGER NOT NULL,
+        PRIMARY KEY (pipe, key, seq)
+    ) WITHOUT ROWID;
+    CREATE TABLE groups (
+        id TEXT PRIMARY KEY,
+        pipe TEXT NOT NULL,
+        trace TEXT NOT NULL,
+        opened_at REAL NOT NULL,
+        pending INTEGER NOT NULL DEFAULT 0
+    ) WITHOUT ROWID;
+    CREATE INDEX groups_by_age ON groups (pipe, opened_at);
+    -- The row with no path is the message that waits to call the join.
+    CREATE TABLE parts (group_id TEXT NOT NULL, path BLOB, envelope BLOB NOT NULL);
+    CREATE INDEX parts_by_path ON parts (group_id, path);
+    -- Dedupe keys, and receipts for hops from other brokers.
+    CREATE TABLE seen (
+        scope TEXT NOT NULL,
+        key TEXT NOT NULL,
+        id TEXT NOT NULL,
+        expires_at REAL NOT NULL,
+        PRIMARY KEY (scope, key)
+    ) WITHOUT ROWID;
+    CREATE INDEX seen_by_expiry ON seen (expires_at);
+    CREATE TABLE leases (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        is_runner INTEGER NOT NULL,
+        machine TEXT NOT NULL,
+        pid INTEGER NOT NULL,
+        expires_at REAL NOT NULL,
+        round INTEGER NOT NULL DEFAULT 0,
+        last_claimed BLOB,  -- a JSON array: what that round claimed, in case it is repeated
+        note BLOB
+    );
+    CREATE TABLE records (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+    -- `position` counts the journal's bytes up to the end of the entry.
+    CREATE TABLE journals (
+        name TEXT NOT NULL,
+        position INTEGER NOT NULL,
+        written_at REAL NOT NULL,
+        data BLOB NOT NULL,
+        UNIQUE (name, position)
+    );
+    """,
+]

@@ -1,0 +1,100 @@
+"""A test that takes `url` runs on every broker that has the features its `needs` mark names."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from duto.brokers import broker_class
+from duto.brokers.interface import Store
+from tests.project import Project
+from tests.servers import MissingBinary, server_classes
+
+SERVERS = server_classes()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*features): Feature members, or 'store'")
+
+
+def pytest_generate_tests(metafunc):
+    if "broker_name" in metafunc.fixturenames:
+        needs = [need for mark in metafunc.definition.iter_markers("needs") for need in mark.args]
+        able = [name for name, server in SERVERS.items() if _has_all(server.scheme, needs)]
+        metafunc.parametrize("broker_name", able)
+
+
+def _has_all(scheme, needs):
+    broker = broker_class(f"{scheme}://")
+    return all(issubclass(broker, Store) if n == "store" else n in broker.features for n in needs)
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_url(monkeypatch):
+    monkeypatch.delenv("DUTO_URL", raising=False)
+
+
+class Servers:
+    """Starts servers, and ends them all together."""
+
+    def __init__(self):
+        self._started = []
+        self._shared = {}
+
+    def start(self, server_class, **options):
+        # Not under pytest's own folder, which a server that drops root cannot enter.
+        folder = Path(tempfile.mkdtemp(prefix="duto-test-"))
+        server = server_class(folder, **options)
+        self._started.append(server)
+        try:
+            server.start()
+        except MissingBinary as missing:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+        return server
+
+    def shared(self, name):
+        if name not in self._shared:
+            self._shared[name] = self.start(SERVERS[name])
+        return self._shared[name]
+
+    def close(self):
+        for server in reversed(self._started):
+            server.stop()
+            shutil.rmtree(server.folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """Servers that many tests share, and none may harm."""
+    started = Servers()
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def own_servers():
+    """Servers of this test alone, to kill or misconfigure."""
+    started = Servers()
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def url(servers, broker_name):
+    return servers.shared(broker_name).new_url()
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's folder, with its pipes on SQLite."""
+    with Project(tmp_path, f"sqlite:///{tmp_path / 'duto.db'}") as made:
+        yield made
+
+
+@pytest.fixture
+def anywhere(tmp_path, url):
+    """A user's folder, with its pipes on each broker in turn."""
+    with Project(tmp_path, url) as made:
+        yield made

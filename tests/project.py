@@ -1,0 +1,151 @@
+"""A user's folder, driven through the real command line."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+
+import psutil
+
+import duto
+
+PATIENCE = 90
+
+PRELUDE = '''\
+import asyncio, os, signal, subprocess, sys, time
+from dataclasses import dataclass
+from pathlib import Path
+
+import duto
+
+app = duto.Pipeline()
+
+
+def note(name, line=""):
+    """Leave a line for the test to read."""
+    with open(f"{name}.notes", "a") as notes:
+        notes.write(f"{line}\\n")
+
+
+def wait_for(flag):
+    while not Path(flag).exists():
+        time.sleep(0.02)
+
+'''
+
+
+def eventually(check, seconds=PATIENCE):
+    """Wait for a condition, and give its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := check()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+def is_running(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Command(subprocess.Popen):
+    """A command in the background."""
+
+    def __init__(self, arguments, log_path, **options):
+        self._log_path = log_path
+        with log_path.open("w") as log:
+            super().__init__(arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def descendants(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def finish(self, code=0):
+        assert self.wait(PATIENCE) == code, self.log
+
+    def stop(self):
+        self.terminate()
+        self.finish()
+
+
+class Project:
+    def __init__(self, folder, url):
+        self.folder = folder
+        self.url = url
+        self.app = duto.Pipeline(url=url)
+        self._commands = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for command in self._commands:
+            command.kill()
+            command.wait()
+            print(f"--- {command.args[3:]}\n{command.log[-4000:]}")
+
+    @property
+    def environment(self):
+        return {**os.environ, "DUTO_URL": self.url}
+
+    def write(self, code, name="app.py"):
+        (self.folder / name).write_text(PRELUDE + textwrap.dedent(code))
+
+    def touch(self, flag):
+        (self.folder / flag).touch()
+
+    def notes(self, name):
+        path = self.folder / f"{name}.notes"
+        return path.read_text().splitlines() if path.exists() else []
+
+    def python(self, *arguments, code=0, input=None):
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment,
+            input=input or "",
+            capture_output=True,
+            encoding="utf-8",
+            timeout=2 * PATIENCE,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def duto(self, *arguments, code=0, input=None):
+        return self.python("-m", "duto", *arguments, code=code, input=input)
+
+    def spawn(self, *arguments, wrapper=()):
+        command = Command(
+            [*wrapper, sys.executable, "-m", "duto", *map(str, arguments)],
+            self.folder / f"command-{len(self._commands)}.log",
+            cwd=self.folder,
+            env=self.environment,
+        )
+        self._commands.append(command)
+        return command
+
+    def start(self, *options):
+        return self.spawn("run", "app.py", *options)
+
+    def drain(self, *options, code=0):
+        return self.duto("run", "app.py", "--drain", *options, code=code)
+
+    def send(self, pipe, bodies):
+        return self.app.pipe(pipe).send_many(bodies)
+
+    def bodies(self, pipe):
+        return [message.body for message in self.app.pipe(pipe).peek(limit=10**7)]
+
+    def status(self):
+        return json.loads(self.duto("status", "--json").stdout)
+
+    def dead(self, pipe):
+        listing = self.duto("dead", "list", pipe, "--json").stdout
+        return [json.loads(line) for line in listing.splitlines()]
