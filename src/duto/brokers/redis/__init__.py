@@ -1,0 +1,3 @@
+from duto.brokers.redis.store import RedisStore
+
+__all__ = ["RedisStore"]

@@ -1,0 +1,92 @@
+-- Handing ready messages to a lease. See Handout in results.py for what a claim gives.
+
+local Claims = {}
+
+local function new_handout(pipe)
+  return { pipe = pipe.name, tickets = {}, marks = {}, parts = {} }
+end
+
+local function read_if_any(key, tickets)
+  return call('EXISTS', key) == 1 and read_fields(key, tickets) or {}
+end
+
+-- Give messages until the claim is full. `next_tickets(taken, count)` names more of them.
+local function hand_out(pipe, limit, is_runner, next_tickets)
+  local handout, taken, bytes = new_handout(pipe), 0, 0
+  while taken < limit do
+    local count = math.min(limit - taken, Pipes.bite(pipe))
+    local tickets = next_tickets(taken, count)
+    if #tickets == 0 then break end
+    local records = read_fields(pipe.messages, tickets)
+    local all_marks, calls = read_if_any(pipe.marks, tickets), read_if_any(pipe.calls, tickets)
+    for i = 1, #tickets do
+      local marks = all_marks[i] and cmsgpack.unpack(all_marks[i])
+      local goes_alone = is_runner and marks and marks.strikes > 0
+      if goes_alone and taken > 0 then return handout end
+      if marks then table.insert(handout.marks, { taken, marks }) end
+      Blobs.give(records[i])
+      bytes = bytes + #records[i]
+      if calls[i] then
+        local parts = Groups.parts(calls[i])
+        table.insert(handout.parts, { taken, #parts })
+        for _, part in ipairs(parts) do
+          Blobs.give(part)
+          bytes = bytes + #part
+        end
+      end
+      taken = taken + 1
+      handout.tickets[taken] = tickets[i]
+      if goes_alone or bytes > CLAIM_BYTES then return handout end
+    end
+    if #tickets < count then break end
+  end
+  return handout
+end
+
+local function take_ready(pipe, limit, lease)
+  Queue.wake_due(pipe)
+  local handout = hand_out(pipe, limit, lease.is_runner, function(taken, count)
+    return call('ZRANGE', pipe.ready, taken, taken + count - 1)
+  end)
+  if #handout.tickets > 0 then
+    local owned, owner = {}, string.format('%d', lease.number)
+    for i, ticket in ipairs(handout.tickets) do owned[2 * i - 1], owned[2 * i] = owner, ticket end
+    write('ZREMRANGEBYRANK', pipe.ready, 0, #handout.tickets - 1)
+    write_all('ZADD', pipe.in_flight, owned)
+    lease.pipes[pipe.name] = true
+  end
+  return handout
+end
+
+function Claims.take(claim, lease)
+  local pipe, limit, spent_until = Pipes.use(claim.pipe), claim.limit, nil
+  if claim.rate then
+    -- Unused allowance is kept for a moment only, so a late round loses none of it.
+    spent_until = tonumber(call('HGET', pipe.state, 'rate_spent_until')) or 0
+    spent_until = math.max(spent_until, now - RATE_BURST_SECONDS)
+    limit = math.min(limit, math.max(0, math.floor((now - spent_until) * claim.rate) + 1))
+  end
+  local handout = take_ready(pipe, limit, lease)
+  local taken = #handout.tickets
+  if claim.rate and taken > 0 then
+    spent_until = spent_until + taken / claim.rate
+    write('HSET', pipe.state, 'rate_spent_until', string.format('%.17g', spent_until))
+  end
+  if taken < limit then
+    local soonest = call('ZRANGE', pipe.delayed, 0, 0)[1]
+    handout.ready_in = soonest and math.max(0, due_at(soonest) / 1000 - now)
+  elseif limit < claim.limit then
+    handout.ready_in = math.max(0, spent_until - now)
+  end
+  return handout
+end
+
+-- Give once more the claim of a round whose answer was lost.
+function Claims.take_again(earlier, lease)
+  local pipe, tickets = Pipes.open(earlier.pipe), earlier.tickets
+  local handout = hand_out(pipe, #tickets, lease.is_runner, function(taken, count)
+    return { unpack(tickets, taken + 1, taken + count) }
+  end)
+  handout.ready_in = earlier.ready_in
+  return handout
+end
