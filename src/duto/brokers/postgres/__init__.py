@@ -1,0 +1,3 @@
+from duto.brokers.postgres.store import PostgresStore
+
+__all__ = ["PostgresStore"]

@@ -1,0 +1,86 @@
+-- Sends inside a caller's transaction, which may stay open for long and at any isolation level.
+-- It only inserts rows, so that no runner ever waits for it. What depends on other messages, a
+-- turn or a dedupe key, is decided by whoever next reads the pipe after the commit.
+
+-- Returns the ids, or null if this is not the store that the caller means.
+CREATE OR REPLACE FUNCTION arrive(_request jsonb, _bodies bytea) RETURNS jsonb LANGUAGE plpgsql
+SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    _additions addition[] := additions(_request);
+    _now float8 := clock();
+BEGIN
+    IF store_id() <> _request ->> 'store' THEN
+        RETURN NULL;
+    END IF;
+    -- Callers with the same dedupe key wait for each other here, as on any unique index.
+    INSERT INTO messages
+        (pipe, state, place, rank, due, sent_at, has_turn, id, key, dedupe, arriving_as, envelope)
+    SELECT
+        pipe,
+        CASE WHEN is_plain THEN waiting_state(NULL, due) ELSE 'arriving' END,
+        CASE WHEN is_plain THEN waiting_place(NULL, due, rank) ELSE 0 END,
+        rank, due, _now, CASE WHEN key IS NOT NULL THEN false END,
+        id, key, dedupe, pipe || ' ' || dedupe, substr(_bodies, start, size)
+    FROM unnest(_additions) WITH ORDINALITY, LATERAL (
+        SELECT due_after(delay, _now) AS due, key IS NULL AND dedupe IS NULL AS is_plain
+    ) AS derived
+    WHERE dedupe IS NULL OR recall(pipe, dedupe, _now) IS NULL
+    ORDER BY ordinality
+    ON CONFLICT (arriving_as) WHERE arriving_as IS NOT NULL DO NOTHING;
+    PERFORM announce(texts(_request -> 'targets'));
+    RETURN (
+        SELECT jsonb_build_object('now', _now, 'taken', count(*), 'firsts', coalesce(
+            jsonb_object_agg(ordinality - 1, coalesce(first_with(pipe, dedupe, _now), id))
+                FILTER (WHERE dedupe IS NOT NULL), '{}'))
+        FROM unnest(_additions) WITH ORDINALITY);
+END $$;
+
+CREATE OR REPLACE FUNCTION with_arrivals(_pipes text[]) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT name FROM unnest(_pipes) AS name
+        WHERE (SELECT true FROM messages WHERE pipe = name AND state = 'arriving' LIMIT 1));
+END $$;
+
+-- In bites, so that a huge transaction holds the pipe's lock for no long time.
+CREATE OR REPLACE FUNCTION admit(_pipe text, _is_ordered boolean, _now float8) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _rows tid[];
+    _keys text[];
+    _entries seen[];
+BEGIN
+    SELECT array_agg(ctid), array_agg(key) INTO _rows, _keys FROM (
+        SELECT ctid, key FROM messages WHERE pipe = _pipe AND state = 'arriving'
+        ORDER BY place, seq LIMIT 5000
+    ) AS oldest;
+    DELETE FROM messages
+    WHERE ctid = ANY (_rows) AND dedupe IS NOT NULL AND recall(pipe, dedupe, sent_at) IS NOT NULL;
+    WITH admitted AS (
+        UPDATE messages SET
+            arriving_as = NULL,
+            has_turn = CASE WHEN _is_ordered THEN has_turn END,
+            state = waiting_state(has_turn OR NOT _is_ordered, due),
+            place = waiting_place(has_turn OR NOT _is_ordered, due, rank)
+        WHERE ctid = ANY (_rows) RETURNING sent_at, dedupe, id
+    )
+    SELECT array_agg((sent_at + dedupe_seconds(), _pipe, dedupe, id)::seen) INTO _entries
+    FROM admitted WHERE dedupe IS NOT NULL;
+    PERFORM remember(_entries, _now);
+    IF _is_ordered THEN
+        PERFORM give_turns(_pipe, _keys);
+    END IF;
+END $$;
+
+-- Replies whether there was anything to admit.
+CREATE OR REPLACE FUNCTION do_admit(
+    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
+) LANGUAGE plpgsql AS $$
+DECLARE
+    _pipes text[] := with_arrivals(texts(_request -> 'pipes'));
+    _ordered text[] := lock_pipes('{}', _pipes);
+BEGIN
+    PERFORM admit(pipe, pipe = ANY (_ordered), clock()) FROM unnest(_pipes) AS pipe;
+    reply := to_jsonb(_pipes <> '{}');
+END $$;

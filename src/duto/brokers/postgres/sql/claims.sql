@@ -1,0 +1,121 @@
+-- Claiming messages, and settling what became of them.
+
+-- In bites, so that a million falling due at once make no long commit.
+CREATE OR REPLACE FUNCTION wake_due(_pipe text, _now float8) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _rows tid[] := ARRAY(
+        SELECT ctid FROM messages WHERE pipe = _pipe AND state = 'delayed' AND place <= _now
+        ORDER BY place, seq LIMIT 5000 FOR UPDATE SKIP LOCKED);
+BEGIN
+    IF _rows <> '{}' THEN
+        UPDATE messages SET state = 'ready', place = rank, due = NULL WHERE ctid = ANY (_rows);
+        -- Others skip these rows until the commit.
+        PERFORM announce(ARRAY[_pipe]);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION take(_pipe text, _limit bigint, _lease leases) RETURNS tid[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    _rows tid[] := '{}';
+    _size bigint := 0;
+    _row record;
+BEGIN
+    FOR _row IN
+        SELECT
+            ctid,
+            strikes > 0 AND _lease.is_runner AS is_suspect,
+            octet_length(envelope) + CASE WHEN calls_join THEN (
+                SELECT coalesce(sum(octet_length(envelope)), 0) FROM parts WHERE group_id = id
+            ) ELSE 0 END AS size
+        FROM messages WHERE pipe = _pipe AND state = 'ready'
+        ORDER BY place, seq LIMIT _limit FOR UPDATE SKIP LOCKED
+    LOOP
+        EXIT WHEN _row.is_suspect AND _size > 0;
+        _rows := _rows || _row.ctid;
+        _size := _size + _row.size;
+        EXIT WHEN _row.is_suspect OR _size > claim_bytes();
+    END LOOP;
+    IF _size > 0 THEN
+        WITH taken AS (
+            UPDATE messages SET
+                state = 'in_flight', place = _lease.number, claimed_in = _lease.round, due = NULL
+            WHERE ctid = ANY (_rows) RETURNING ctid, rank, seq
+        )
+        SELECT array_agg(ctid ORDER BY rank, seq) INTO _rows FROM taken;
+    END IF;
+    RETURN _rows;
+END $$;
+
+CREATE OR REPLACE FUNCTION claim(
+    _pipe text, _wanted bigint, _rate float8, _lease leases, _now float8,
+    OUT row_ids tid[], OUT ready_in float8
+) LANGUAGE plpgsql AS $$
+DECLARE
+    _limit bigint := _wanted;
+    _spent_until float8;
+BEGIN
+    IF _rate IS NOT NULL THEN
+        -- Unused allowance is kept for a moment only, so a late round loses none of it.
+        SELECT greatest(rate_spent_until, _now - rate_burst_seconds()) INTO _spent_until
+        FROM pipes WHERE name = _pipe;
+        _limit := least(_wanted, greatest(0, floor((_now - _spent_until) * _rate) + 1));
+    END IF;
+    PERFORM wake_due(_pipe, _now);
+    row_ids := take(_pipe, _limit, _lease);
+    IF _rate IS NOT NULL AND row_ids <> '{}' THEN
+        _spent_until := _spent_until + cardinality(row_ids) / _rate;
+        UPDATE pipes SET rate_spent_until = _spent_until WHERE name = _pipe;
+    END IF;
+    IF cardinality(row_ids) = _wanted THEN
+        RETURN;
+    ELSIF cardinality(row_ids) = _limit THEN
+        ready_in := greatest(0, _spent_until - _now);
+    ELSIF with_arrivals(ARRAY[_pipe]) <> '{}' THEN
+        ready_in := 0;
+    ELSE
+        SELECT greatest(0, place - _now) INTO ready_in FROM messages
+        WHERE pipe = _pipe AND state = 'delayed' ORDER BY place LIMIT 1;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION held_by(_lease leases, _pipe text, _seqs bigint[]) RETURNS tid[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT ctid FROM messages
+        WHERE pipe = _pipe AND state = 'in_flight' AND place = _lease.number AND seq = ANY (_seqs));
+END $$;
+
+-- `put_back` and `dead` map each message's number to its new marks.
+CREATE OR REPLACE FUNCTION settle(_pipe text, _settlement jsonb, _lease leases, _now float8)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _put_back jsonb := _settlement -> 'put_back';
+    _dead jsonb := _settlement -> 'dead';
+    _rows tid[];
+BEGIN
+    IF _settlement -> 'done' <> '[]' THEN
+        _rows := held_by(_lease, _pipe, texts(_settlement -> 'done')::bigint[]);
+        PERFORM remove(_pipe, _rows, _lease.is_runner);
+    END IF;
+    IF _put_back <> '{}' THEN
+        _rows := held_by(_lease, _pipe, ARRAY(SELECT jsonb_object_keys(_put_back)::bigint));
+        UPDATE messages SET (attempts, strikes, alone, due, state, place) = (
+            SELECT
+                marks.attempts, marks.strikes, marks.alone, due_after(delay, _now),
+                waiting_state(has_turn, due_after(delay, _now)),
+                waiting_place(has_turn, due_after(delay, _now), rank)
+            FROM jsonb_to_record(_put_back -> seq::text)
+                AS marks (attempts integer, strikes integer, alone boolean, delay float8)
+        ) WHERE ctid = ANY (_rows);
+    END IF;
+    IF _dead <> '{}' THEN
+        _rows := held_by(_lease, _pipe, ARRAY(SELECT jsonb_object_keys(_dead)::bigint));
+        UPDATE messages SET
+            state = 'dead', place = 0, attempts = (_dead -> seq::text -> 'attempts')::integer,
+            death = (_dead -> seq::text) - 'attempts' || jsonb_build_object('died_at', _now)
+        WHERE ctid = ANY (_rows);
+    END IF;
+    PERFORM announce(ARRAY[_pipe]);
+END $$;

@@ -1,0 +1,94 @@
+-- Groups that wait for a join. Whoever changes one holds the lock of the join's pipe alone.
+
+CREATE OR REPLACE FUNCTION count_members(_groups text[], _step integer) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _counts jsonb := (
+        SELECT jsonb_object_agg(id, members)
+        FROM (SELECT id, count(*) AS members FROM unnest(_groups) AS id GROUP BY id) AS counted);
+BEGIN
+    UPDATE groups SET pending = pending + _step * (_counts -> id)::bigint WHERE id = ANY (_groups);
+END $$;
+
+-- Opens groups, parks parts and counts members. Returns the additions that are to be queued.
+CREATE OR REPLACE FUNCTION absorb(_additions addition[], _bodies bytea, _now float8)
+RETURNS addition[] LANGUAGE plpgsql AS $$
+DECLARE
+    _outer text[];
+    _queued addition[];
+BEGIN
+    WITH opened AS (
+        INSERT INTO groups (id, pipe, trace, opened_at, rank, key, groups, envelope)
+        SELECT id, pipe, opens_trace, _now, rank, key, groups, substr(_bodies, start, size)
+        FROM unnest(_additions) WITH ORDINALITY WHERE opens_trace IS NOT NULL ORDER BY ordinality
+        ON CONFLICT DO NOTHING RETURNING groups
+    )
+    SELECT ARRAY(SELECT unnest(groups) FROM opened) INTO _outer;
+    INSERT INTO parts (group_id, path, sent_at, envelope)
+    SELECT part_of, decode(path, 'hex'), _now, substr(_bodies, start, size)
+    FROM unnest(_additions) WHERE (SELECT true FROM groups WHERE id = part_of);
+    _queued := ARRAY(
+        SELECT addition FROM unnest(_additions) AS addition
+        WHERE opens_trace IS NULL AND (SELECT true FROM groups WHERE id = part_of) IS NULL);
+    PERFORM count_members(_outer || ARRAY(SELECT unnest(groups) FROM unnest(_queued)), 1);
+    RETURN _queued;
+END $$;
+
+-- Queues the waiting message of each of these groups that counts no member.
+CREATE OR REPLACE FUNCTION complete(_groups text[], _ordered text[], _now float8) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _join record;
+BEGIN
+    FOR _join IN
+        WITH closed AS (
+            DELETE FROM groups WHERE id = ANY (_groups) AND pending = 0
+            RETURNING *, CASE WHEN key IS NOT NULL AND pipe = ANY (_ordered) THEN false END AS turn
+        ), queued AS (
+            INSERT INTO messages
+                (pipe, state, place, rank, sent_at, calls_join, has_turn, id, key, groups, envelope)
+            SELECT
+                pipe, waiting_state(turn, NULL), waiting_place(turn, NULL, rank), rank, _now, true,
+                turn, id, key, groups, envelope
+            FROM closed ORDER BY number RETURNING pipe, key, has_turn
+        )
+        SELECT pipe, array_agg(key) FILTER (WHERE NOT has_turn) AS keys FROM queued GROUP BY pipe
+    LOOP
+        PERFORM give_turns(_join.pipe, _join.keys), announce(ARRAY[_join.pipe]);
+    END LOOP;
+END $$;
+
+-- What a commit locks if it may discard groups, as it cannot know how far they nest.
+CREATE OR REPLACE FUNCTION pipes_with_groups() RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT name FROM pipes WHERE (SELECT true FROM groups WHERE pipe = name LIMIT 1));
+END $$;
+
+-- Removes groups that can never be whole, and in turn those that wait for them.
+CREATE OR REPLACE FUNCTION discard(_groups text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    WHILE cardinality(_groups) > 0 LOOP
+        -- Held already, unless a pipe's first group opened while this commit waited for its locks.
+        PERFORM take_locks('{}', ARRAY(SELECT DISTINCT pipe FROM groups WHERE id = ANY (_groups)));
+        WITH closed AS (
+            DELETE FROM groups WHERE id = ANY (_groups) RETURNING id, groups
+        ), emptied AS (
+            DELETE FROM parts WHERE group_id = ANY (ARRAY(SELECT id FROM closed))
+        )
+        SELECT ARRAY(SELECT unnest(groups) FROM closed) INTO _groups;
+    END LOOP;
+END $$;
+
+-- Replies whether there was any group to discard.
+CREATE OR REPLACE FUNCTION do_discard_groups(
+    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
+) LANGUAGE plpgsql AS $$
+DECLARE
+    _pipe text := _request ->> 'pipe';
+    _groups text[];
+BEGIN
+    PERFORM take_locks('{}', pipes_with_groups());
+    _groups := ARRAY(SELECT id FROM groups WHERE pipe = _pipe ORDER BY number LIMIT 500);
+    PERFORM discard(_groups);
+    reply := to_jsonb(_groups <> '{}');
+END $$;

@@ -1,0 +1,64 @@
+-- Taking messages away, and bringing dead letters back.
+
+-- A hop only uncounts its input. Any other removal discards the groups that wait for it.
+CREATE OR REPLACE FUNCTION remove(_pipe text, _rows tid[], _is_hop boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _keys text[];
+    _called text[];
+    _groups text[];
+BEGIN
+    WITH gone AS (
+        DELETE FROM messages WHERE ctid = ANY (_rows)
+        RETURNING has_turn, key, calls_join, id, groups
+    )
+    SELECT
+        ARRAY(SELECT key FROM gone WHERE has_turn),
+        ARRAY(SELECT id FROM gone WHERE calls_join),
+        ARRAY(SELECT unnest(groups) FROM gone WHERE groups IS NOT NULL)
+    INTO _keys, _called, _groups;
+    IF _keys <> '{}' THEN
+        PERFORM give_turns(_pipe, _keys);
+    END IF;
+    IF _called <> '{}' THEN
+        DELETE FROM parts WHERE group_id = ANY (_called);
+    END IF;
+    IF NOT _is_hop THEN
+        PERFORM discard(_groups);
+    ELSIF _groups <> '{}' THEN
+        PERFORM count_members(_groups, -1);
+    END IF;
+END $$;
+
+-- Removes or revives the chosen messages of one page.
+CREATE OR REPLACE FUNCTION do_sweep(
+    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
+) LANGUAGE plpgsql AS $$
+DECLARE
+    _pipe text := _request ->> 'pipe';
+    _ids jsonb := nullif(_request -> 'ids', 'null');
+    _rows tid[];
+    _next jsonb;
+    _message record;
+BEGIN
+    PERFORM take_locks('{}', pipes_with_groups() || _pipe);
+    SELECT * INTO _rows, _next FROM page(_request, 'inf');
+    _rows := ARRAY(SELECT ctid FROM messages WHERE ctid = ANY (_rows) AND coalesce(_ids ? id, true));
+    IF (_request -> 'revive')::boolean THEN
+        UPDATE messages SET
+            state = waiting_state(has_turn, NULL), place = waiting_place(has_turn, NULL, rank),
+            attempts = 0, strikes = 0, alone = false, revived = true, death = NULL
+        WHERE ctid = ANY (_rows);
+    ELSE
+        FOR _message IN
+            SELECT id, dedupe FROM messages WHERE ctid = ANY (_rows) AND dedupe IS NOT NULL
+        LOOP
+            DELETE FROM seen WHERE scope = _pipe AND key = _message.dedupe AND value = _message.id;
+        END LOOP;
+        PERFORM remove(_pipe, _rows, false);
+    END IF;
+    IF _rows <> '{}' THEN
+        PERFORM announce(ARRAY[_pipe]);
+    END IF;
+    reply := jsonb_build_object('count', cardinality(_rows), 'next', _next);
+END $$;

@@ -1,0 +1,56 @@
+-- Order by key. Of a key's messages one has the turn, and keeps it until it is removed.
+
+-- Gives the turn of each key that nobody holds to its oldest message. An older one that commits
+-- later waits like any other.
+CREATE OR REPLACE FUNCTION give_turns(_pipe text, _keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE messages SET
+        has_turn = true,
+        state = CASE state WHEN 'held' THEN waiting_state(true, due) ELSE state END,
+        place = CASE state WHEN 'held' THEN waiting_place(true, due, rank) ELSE place END
+    WHERE ctid = ANY (ARRAY(
+        SELECT first.ctid
+        FROM (SELECT DISTINCT unnest(_keys)) AS wanted (key), LATERAL (
+            SELECT ctid, has_turn, state FROM messages
+            WHERE pipe = _pipe AND key = wanted.key AND has_turn IS NOT NULL
+            ORDER BY has_turn DESC, seq LIMIT 1
+        ) AS first
+        WHERE NOT first.has_turn AND first.state <> 'arriving'
+    ));
+END $$;
+
+CREATE OR REPLACE FUNCTION do_set_ordered(
+    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
+) LANGUAGE plpgsql AS $$
+DECLARE
+    _pipe text := _request ->> 'pipe';
+    _ordered boolean := _request -> 'ordered';
+    _has_turn boolean := CASE WHEN _ordered THEN false END;
+    _batch record;
+BEGIN
+    PERFORM create_pipes(ARRAY[_pipe]);
+    PERFORM take_locks('{}', ARRAY[_pipe]);
+    UPDATE pipes SET ordered = _ordered WHERE name = _pipe AND ordered <> _ordered;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    FOR _batch IN
+        SELECT array_agg(ctid) AS rows, array_agg(key) AS keys FROM messages
+        WHERE pipe = _pipe AND key IS NOT NULL AND state <> 'arriving'
+        GROUP BY seq / 10000 ORDER BY seq / 10000
+    LOOP
+        UPDATE messages SET
+            has_turn = _has_turn,
+            state = CASE WHEN state IN ('in_flight', 'dead') THEN state
+                ELSE waiting_state(_has_turn, due) END,
+            place = CASE WHEN state IN ('in_flight', 'dead') THEN place
+                ELSE waiting_place(_has_turn, due, rank) END
+        WHERE ctid = ANY (_batch.rows);
+        IF _ordered THEN
+            PERFORM give_turns(_pipe, _batch.keys);
+        END IF;
+        -- The client gives up on a silent server.
+        RAISE INFO 'still ordering';
+    END LOOP;
+    PERFORM announce(ARRAY[_pipe]);
+END $$;
