@@ -1,6 +1,7 @@
 """What Duto raises, and what a filter raises to steer a message."""
 
-import math
+MAX_SECONDS = 10 * 365 * 24 * 3600
+"""The longest that any delay or timeout may be."""
 
 
 class DutoError(Exception):
@@ -38,7 +39,7 @@ class Defer(Exception):
     """Raise in a filter to try its message again after `seconds`, with no attempt spent."""
 
     def __init__(self, seconds: float) -> None:
-        if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
-            raise UsageError(f"Defer takes a number of seconds, 0 or more, not {seconds!r}.")
+        if not isinstance(seconds, int | float) or not 0 <= seconds <= MAX_SECONDS:
+            raise UsageError(f"Defer takes a number of seconds, up to ten years, not {seconds!r}.")
         super().__init__(seconds)
         self.seconds = seconds

@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from duto.brokers.interface import Feature, Queue
+from duto.brokers.interface import Queue
 from duto.errors import UsageError
+from duto.plan import Traits
 
 DEFAULT_URL = "sqlite:///duto.db"
 SQLITE_PREFIX = "sqlite:///"
@@ -77,9 +78,6 @@ def open_broker(url: str, *, create: bool = True) -> Queue:
     return broker_class(url)(url, create=create)
 
 
-def lacking(broker: type[Queue], feature: Feature, pipe: str) -> str:
-    """Why a pipe cannot have a feature, and the way out."""
-    return (
-        f"Pipe {pipe!r} is on {broker.title}, which has no {feature}. Keep that pipe on SQLite, "
-        f"PostgreSQL or Redis, and give only the edge pipes a url= on {broker.title}."
-    )
+def traits_of(url: str) -> Traits:
+    broker = broker_class(url)
+    return Traits(broker.title, frozenset(map(str, broker.features)), broker.max_body_bytes)

@@ -128,6 +128,13 @@ class Queue(ABC):
     def delete_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
         """Remove those dead letters, or all. Returns how many."""
 
+    def records(self) -> dict[str, bytes]:
+        """Every record, by name. There are a few for each pipe; a plain queue may keep none."""
+        return {}
+
+    def write_records(self, records: Mapping[str, bytes | None]) -> None:  # noqa: B027
+        """Set records in one commit. `None` removes one."""
+
     def warnings(self) -> list[str]:
         """Settings of this server or file that put messages at risk, each with its remedy."""
         return []
@@ -138,7 +145,7 @@ class Queue(ABC):
 
 
 class Store(Queue):
-    """A queue that also keeps keys, groups, totals and records, inside the same commits.
+    """A queue that also keeps keys, groups, totals and journals, inside the same commits.
 
     **Dedupe.** A message whose `dedupe` was added to its pipe within `DEDUPE_SECONDS` is not
     stored. Purging or deleting the first releases the key.
@@ -179,14 +186,6 @@ class Store(Queue):
     @abstractmethod
     def runners(self) -> dict[str, bytes]:
         """The notes of live runners, by lease id."""
-
-    @abstractmethod
-    def records(self) -> dict[str, bytes]:
-        """Every record, by name. There are a few for each pipe."""
-
-    @abstractmethod
-    def write_records(self, records: Mapping[str, bytes | None]) -> None:
-        """Set records in one commit. `None` removes one."""
 
     @abstractmethod
     def journal(self, name: str) -> Iterator[bytes]:

@@ -1,0 +1,36 @@
+"""Refusing bad option values in words that name the option and what it takes."""
+
+import math
+import re
+
+from duto.errors import MAX_SECONDS, UsageError
+
+_PIPE_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,79}")
+
+
+def check_pipe_name(name: object) -> str:
+    if not isinstance(name, str) or not _PIPE_NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r:.100} is not a pipe name. Use 1 to 80 of a-z A-Z 0-9 _ . -, "
+            "starting with a letter or digit."
+        )
+    return name
+
+
+def check_whole(option: str, value: object, least: int = 1, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        span = f"{least} or more" if most == math.inf else f"from {least} to {most:,}"
+        raise UsageError(f"{option} must be a whole number, {span}, not {value!r:.100}.")
+
+
+def check_number(option: str, value: object, *, zero: bool, unit: str = "seconds") -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not 0 <= value <= MAX_SECONDS
+        or not (value or zero)
+    ):
+        raise UsageError(
+            f"{option} must be a number of {unit}, {'from' if zero else 'above'} 0 and up to "
+            f"{MAX_SECONDS:,}, not {value!r:.100}."
+        )

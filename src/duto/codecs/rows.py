@@ -1,0 +1,80 @@
+"""Fitting a spreadsheet's row to a record type, whatever the header's case or spaces."""
+
+from typing import Any, NamedTuple, Self
+
+import msgspec
+from msgspec import inspect as types
+
+_RECORDS = (types.DataclassType, types.StructType, types.TypedDictType)
+
+
+class _Field(NamedTuple):
+    name: str
+    is_text: bool
+    needs_none: bool
+    """It has no default, but allows `None`."""
+
+
+def alternatives(info: types.Type) -> list[types.Type]:
+    """The types that an annotation allows, other than `None`."""
+    if isinstance(info, types.Metadata):
+        return alternatives(info.type)
+    if isinstance(info, types.UnionType):
+        return [choice for member in info.types for choice in alternatives(member)]
+    return [] if isinstance(info, types.NoneType) else [info]
+
+
+def _field(name: str, info: types.Type, required: bool) -> _Field:
+    is_text = any(isinstance(t, types.StrType | types.AnyType) for t in alternatives(info))
+    return _Field(name, is_text, required and getattr(info, "includes_none", False))
+
+
+def _pydantic_field(name: str, declared: Any) -> _Field:
+    try:
+        info = types.type_info(declared.annotation)
+    except TypeError:
+        info = types.AnyType()
+    alias = declared.validation_alias
+    return _field(alias if isinstance(alias, str) else name, info, declared.is_required())
+
+
+def _folded(name: str) -> str:
+    return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
+
+
+class RowFitter:
+    def __init__(self, fields: list[_Field]) -> None:
+        self._exact = {field.name: field for field in fields}
+        self._loose = {_folded(field.name): field for field in fields}
+
+    @classmethod
+    def of(cls, choices: list[types.Type]) -> Self | None:
+        """A fitter, if the annotation is one record type."""
+        record = choices[0] if len(choices) == 1 else None
+        if isinstance(record, _RECORDS):
+            return cls([_field(f.encode_name, f.type, f.required) for f in record.fields])
+        if isinstance(record, types.CustomType):
+            declared = getattr(record.cls, "model_fields", {})
+            return cls([_pydantic_field(name, field) for name, field in declared.items()])
+        return None
+
+    def __call__(self, row: dict[Any, Any]) -> dict[Any, Any]:
+        fitted = {}
+        columns: dict[str, str] = {}
+        for column, value in row.items():
+            field = self._exact.get(column)
+            if field is None:
+                field = self._loose.get(_folded(str(column)))
+                if field is None or field.name in row:
+                    fitted[column] = value
+                    continue
+                if (rival := columns.setdefault(field.name, column)) != column:
+                    raise msgspec.ValidationError(
+                        f"both {rival!r} and {column!r} could be `{field.name}`; rename one"
+                    )
+            if not field.is_text and isinstance(value, str) and not (value := value.strip()):
+                if field.needs_none:
+                    fitted[field.name] = None
+                continue
+            fitted[field.name] = value
+        return fitted

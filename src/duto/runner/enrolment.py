@@ -1,0 +1,49 @@
+"""A runner's dealings with the catalog. These run on a broker's thread."""
+
+import logging
+from typing import NamedTuple
+
+from duto.brokers.interface import Queue, Store
+from duto.catalog import Catalog, RunnerNote, live_runners
+from duto.errors import UsageError
+from duto.plan import FilterSpec, Plan
+
+log = logging.getLogger("duto")
+
+
+class Neighbourhood(NamedTuple):
+    """What operators have asked for, and who else is running."""
+
+    paused: set[str]
+    scaled: dict[str, int]
+    runners: list[RunnerNote]
+
+    @property
+    def served(self) -> set[str]:
+        return {pipe for runner in self.runners for pipe in runner.workers}
+
+
+def look_around(broker: Queue) -> Neighbourhood:
+    catalog = Catalog(broker)
+    return Neighbourhood(catalog.paused, catalog.scaled, list(live_runners(broker).values()))
+
+
+def enrol(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> None:
+    """After the runner's own note is up, so that of two rivals at least one sees the other."""
+    here = [spec for spec in served if plan.url_of(spec.pipe) == url]
+    neighbourhood = look_around(broker)
+    for runner in neighbourhood.runners:
+        for spec in here:
+            if runner.pipeline != plan.name and spec.pipe in runner.workers:
+                raise UsageError(
+                    f"Pipe {spec.pipe!r} is being read by pipeline {runner.pipeline!r} (process "
+                    f"{runner.pid} on {runner.host}), and a pipe has one filter. Stop that runner, "
+                    "or use another pipe or broker."
+                )
+    for warning in broker.warnings():
+        log.warning("%s", warning)
+    if isinstance(broker, Store):
+        for spec in here:
+            broker.set_ordered(spec.pipe, spec.ordered)
+    if url == plan.url:
+        Catalog(broker).publish(plan, neighbourhood.served)

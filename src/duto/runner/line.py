@@ -1,0 +1,84 @@
+"""The thread that talks to one broker, so that no outage stalls workers or signals."""
+
+import logging
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from duto.brokers import open_broker, redact
+from duto.brokers.interface import Queue
+from duto.errors import BrokerUnavailable
+from duto.runner.mailbox import Mailbox
+from duto.text import duration
+
+log = logging.getLogger("duto")
+T = TypeVar("T")
+
+HINT_SECONDS = 0.005
+MAX_RETRY_SECONDS = 2.0
+REMINDER_SECONDS = 60.0
+
+
+class Line:
+    def __init__(self, url: str, mailbox: Mailbox, on_hint: Callable[[], None]) -> None:
+        self.broker = open_broker(url)
+        self.name = redact(url)
+        self.is_down = False
+        self._mailbox = mailbox
+        self._on_hint = on_hint
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="duto-broker", daemon=True)
+        self._thread.start()
+
+    def call(self, job: Callable[[Queue], T], then: Callable[[T], None]) -> None:
+        """Run a job, again and again through any outage, and hand its result to the loop."""
+        self._jobs.put((job, then))
+
+    def close(self) -> None:
+        self._closing.set()
+        self._jobs.put(None)
+        self._thread.join(0.5)
+
+    def _serve(self) -> None:
+        try:
+            while not self._closing.is_set():
+                try:
+                    entry = self._jobs.get(timeout=HINT_SECONDS)
+                except queue.Empty:
+                    if self.broker.changed():
+                        self._mailbox.post(self._on_hint)
+                    continue
+                if entry is not None:
+                    self._persist(*entry)
+                entry = None  # A round may hold large bodies.
+        except BaseException as error:
+            self._mailbox.post(partial(_raise, error))
+        finally:
+            self.broker.close()
+
+    def _persist(self, job: Callable[[Queue], T], then: Callable[[T], None]) -> None:
+        began, said_at, pause = time.monotonic(), 0.0, 0.05
+        while True:
+            try:
+                result = job(self.broker)
+                break
+            except BrokerUnavailable as error:
+                if not self.is_down or time.monotonic() - said_at > REMINDER_SECONDS:
+                    log.warning("%s Waiting for it, at no cost in attempts.", error)
+                    self.is_down, said_at = True, time.monotonic()
+                if self._closing.wait(pause * random.uniform(0.5, 1)):
+                    return
+                pause = min(2 * pause, MAX_RETRY_SECONDS)
+        if self.is_down:
+            self.is_down = False
+            log.info("%s answers again, after %s.", self.name, duration(time.monotonic() - began))
+        self._mailbox.post(partial(then, result))
+
+
+def _raise(error: BaseException) -> None:
+    raise error

@@ -1,0 +1,171 @@
+"""A runner's lease on one broker, and the next commit that it is gathering."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Protocol
+
+from duto.brokers.interface import Queue
+from duto.brokers.records import Claim, Delivery, Depth, Lease, Parcel, Reply, Round, Settlement
+from duto.envelope import new_id
+from duto.errors import LeaseLost
+from duto.runner.line import Line
+from duto.runner.mailbox import Mailbox
+
+log = logging.getLogger("duto")
+
+MAX_CLAIM = 2000
+
+
+class Reader(Protocol):
+    def claim(self) -> Claim | None: ...
+    def is_due(self, now: float) -> bool: ...
+    def accept(self, claim: Claim, claimed: list[Delivery], reply: Reply) -> None: ...
+    def forget(self) -> None: ...
+
+
+class Link:
+    """One round is under way at a time. Whatever finishes meanwhile joins the next."""
+
+    def __init__(self, url: str, lease_seconds: float, mailbox: Mailbox) -> None:
+        self.line = Line(url, mailbox, self.hint)
+        self.readers: dict[str, Reader] = {}
+        self.capacities: dict[str, int] = {}
+        self.depths: dict[str, Depth] = {}
+        self.survey: dict[str, int] = {}
+        """Pipes to count in a coming round. Emptied once they have been."""
+        self.round_seconds = 0.0
+        self.now = 0.0
+        """The broker's clock at the last reply."""
+        self.is_committing = False
+        """The round under way carries results."""
+        self._is_busy = self._is_closing = False
+        self.is_closed = False
+        self.note: bytes | None = None
+        self._lease_seconds = lease_seconds
+        self._loads: dict[str, float] = {}
+        self._load_changes: Counter[str] = Counter()
+        self._parcels: list[Parcel] = []
+        self._after_parcels: list[Callable[[], None]] = []
+        self._is_hinted = False
+        self._started_at = -math.inf
+        self._in_contact_since = math.inf
+        self._recovered_at = 0.0
+        self._open_lease()
+
+    @property
+    def lease(self) -> Lease:
+        return self.next.lease
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self.next.settled or self.next.outputs or self._parcels)
+
+    def hint(self) -> None:
+        self._is_hinted = True
+
+    def settlement(self, pipe: str) -> Settlement:
+        if pipe not in self.next.settled:
+            self.next.settled[pipe] = Settlement()
+        return self.next.settled[pipe]
+
+    def forward(self, parcels: list[Parcel], then: Callable[[], None]) -> None:
+        self._parcels += parcels
+        self._after_parcels.append(then)
+
+    def change_load(self, pipe: str, change: int) -> None:
+        self._load_changes[pipe] += change
+
+    def room(self, pipe: str) -> float:
+        """What is left of a capacity once the next round commits. None, until it is counted."""
+        return self.capacities[pipe] - self._loads.get(pipe, math.inf) - self._load_changes[pipe]
+
+    def close(self) -> None:
+        """Make the next round the last."""
+        self._is_closing = True
+        self.advance(time.monotonic())
+
+    def advance(self, now: float) -> None:
+        """Start a round, if there is a reason to."""
+        if self._is_busy or self.is_closed:
+            return
+        quiet_seconds = min(self.line.broker.poll_seconds, self._lease_seconds / 5)
+        if (
+            self._is_closing
+            or self.has_unsent
+            or self.survey
+            or self._is_hinted
+            or now - self._started_at >= quiet_seconds
+            or any(reader.is_due(now) for reader in self.readers.values())
+        ):
+            self._start(now)
+
+    def _open_lease(self) -> None:
+        self.next = Round(lease=Lease(new_id(), self._lease_seconds), number=1)
+        self._sent_note: bytes | None = None
+
+    def _start(self, now: float) -> None:
+        round = self.next
+        round.last = self._is_closing
+        self.is_committing = self.has_unsent
+        round.claims = [claim for reader in self.readers.values() if (claim := reader.claim())]
+        round.watch = {pipe: capacity + MAX_CLAIM for pipe, capacity in self.capacities.items()}
+        for pipe, limit in self.survey.items():
+            round.watch[pipe] = max(limit, round.watch.get(pipe, 0))
+        if self.note != self._sent_note:
+            round.note = self._sent_note = self.note
+        # After an outage the other runners get one lease to renew theirs.
+        if now - self._in_contact_since > self._lease_seconds and now - self._recovered_at > 0.2:
+            round.recover, self._recovered_at = True, now
+        for pipe in self._loads:
+            self._loads[pipe] += self._load_changes[pipe]
+        self._load_changes.clear()
+        self.next = Round(lease=round.lease, number=round.number + 1)
+        parcels, self._parcels = self._parcels, []
+        after_parcels, self._after_parcels = self._after_parcels, []
+        was_surveying = bool(self.survey)
+        self._is_busy, self._is_hinted, self._started_at = True, False, now
+
+        def commit(broker: Queue) -> Reply | LeaseLost:
+            if parcels:
+                broker.forward(parcels)
+                parcels.clear()
+            round.recover &= not self.line.is_down
+            try:
+                return broker.exchange(round)
+            except LeaseLost as lost:
+                return lost
+
+        def finish(reply: Reply | LeaseLost) -> None:
+            self._is_busy, self.is_committing, self.is_closed = False, False, round.last
+            for action in after_parcels:
+                action()
+            if isinstance(reply, Reply):
+                self._take(round, reply)
+                if was_surveying:
+                    self.survey = {}
+            elif not round.last:
+                self._start_over(reply)
+
+        self.line.call(commit, finish)
+
+    def _take(self, round: Round, reply: Reply) -> None:
+        now = time.monotonic()
+        if reply.now - self.now > self._lease_seconds * 0.6:
+            self._in_contact_since = now
+        self.now = reply.now
+        self.round_seconds += (min(now - self._started_at, 1.0) - self.round_seconds) / 4
+        self.depths |= reply.depths
+        self._loads = {pipe: reply.depths[pipe].load for pipe in self.capacities}
+        for claim in round.claims:
+            self.readers[claim.pipe].accept(claim, reply.claimed.get(claim.pipe, []), reply)
+
+    def _start_over(self, lost: LeaseLost) -> None:
+        log.warning("%s Their results here are discarded; carrying on with a new lease.", lost)
+        self._open_lease()
+        self._load_changes.clear()
+        self._in_contact_since, self.now = math.inf, 0.0
+        for reader in self.readers.values():
+            reader.forget()

@@ -1,0 +1,41 @@
+"""What becomes of a message that failed, expired or keeps outliving its runners."""
+
+import random
+
+from duto.brokers.records import Death, Delivery, PutBack
+from duto.plan import FilterSpec
+from duto.worker.protocol import Failure, Verdict
+
+MAX_BACKOFF_SECONDS = 300
+MAX_LONE_STRIKES = 10
+ISOLATING_STRIKES = 3
+"""From here on a message has its filter to itself, so that others are not struck with it."""
+
+
+def after_failure(spec: FilterSpec, delivery: Delivery, failure: Failure) -> PutBack | Death:
+    delivery.strikes = 0
+    if failure.verdict is Verdict.DEFER:
+        return PutBack(delivery, failure.delay)
+    if failure.verdict is Verdict.RUN_ALONE:
+        delivery.alone = True
+        return PutBack(delivery)
+    delivery.attempts += 1
+    if failure.verdict is Verdict.REJECT or delivery.attempts >= spec.attempts:
+        return Death(delivery, failure.error, failure.traceback)
+    doubled = spec.backoff * 2.0 ** min(delivery.attempts - 1, 60)
+    # Jitter only adds, so that no try comes sooner than `backoff` says.
+    return PutBack(delivery, min(doubled * random.uniform(1, 1.25), MAX_BACKOFF_SECONDS))
+
+
+def unfit_to_run(delivery: Delivery, now: float) -> Death | None:
+    envelope = delivery.envelope
+    if envelope.ttl is not None and now > envelope.sent_at + envelope.ttl:
+        return Death(delivery, f"The message expired: its ttl of {envelope.ttl:g} s had passed")
+    # The first strike was earned in company.
+    if delivery.strikes > MAX_LONE_STRIKES:
+        return Death(
+            delivery,
+            f"{MAX_LONE_STRIKES} runners in a row died while they held this message. "
+            "It may be what kills them, for instance by exhausting the memory",
+        )
+    return None

@@ -1,0 +1,122 @@
+"""One worker process, as its runner holds it."""
+
+import math
+import selectors
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from duto import system
+from duto.brokers.records import Delivery, Lease
+from duto.runner.mailbox import Mailbox
+from duto.system.channel import start_child
+from duto.system.resources import Usage, tree_usage
+from duto.worker.protocol import SHARED_BYTES, Assignment, Slate, Stop, ToRunner
+
+CLOSE_SECONDS = 10.0
+"""How long a filter's `close` may take."""
+
+
+@dataclass(slots=True)
+class Errand:
+    """A lot that a worker has."""
+
+    deliveries: list[Delivery]
+    lease: Lease
+    sent_at: float
+    deadline: float
+    is_alone: bool
+    recorded: int = 0
+    """How many outcomes were read from the slate before the lot's end."""
+    recorded_seconds: float = 0.0
+    is_taken_back: bool = False
+
+
+class WorkerProcess:
+    def __init__(
+        self,
+        assignment: Assignment,
+        mailbox: Mailbox,
+        on_event: Callable[["WorkerProcess"], None],
+        calls_left: float,
+    ) -> None:
+        self._child = start_child("duto.worker", assignment.filter, ToRunner, SHARED_BYTES)
+        self.slate = Slate(self._child.memory)
+        self.errands: dict[int, Errand] = {}
+        self.calls_left = calls_left
+        self.is_ready = False
+        self.is_retiring = False
+        self.stop_by = math.inf
+        self.has_hung_up = False
+        self._usage = Usage()
+        self._selector = mailbox.selector
+        self._handler = lambda: on_event(self)
+        self._events = selectors.EVENT_READ
+        self._child.channel.socket.setblocking(False)
+        self._selector.register(self._child.channel.socket, self._events, self._handler)
+        self.send(assignment)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._child.process.poll() is not None
+
+    def send(self, *messages: object) -> None:
+        self._watch(is_flushed=self._child.channel.send(*messages))
+
+    def read(self) -> list[ToRunner]:
+        """All that has arrived."""
+        messages: list[ToRunner] = []
+        if self.has_hung_up:
+            return messages
+        self._watch(is_flushed=self._child.channel.flush())
+        try:
+            while (more := self._child.channel.read()) is not None:
+                messages += more
+        except EOFError:
+            self._hang_up()
+            self.stop_by = min(self.stop_by, time.monotonic() + CLOSE_SECONDS)
+        return messages
+
+    def stop(self) -> None:
+        if self.stop_by == math.inf:
+            self.stop_by = time.monotonic() + CLOSE_SECONDS
+            self.send(Stop())
+
+    def kill(self) -> None:
+        """End it and its children. What it had said can still be read."""
+        system.kill_tree(self._child.process)
+        self._child.process.wait()
+
+    def release(self) -> None:
+        self._hang_up()
+        self._child.release()
+
+    def how_it_ended(self) -> str:
+        code = self._child.process.returncode
+        if code >= 0:
+            return f"exit code {code}"
+        with suppress(ValueError):
+            return signal.Signals(-code).name
+        return f"signal {-code}"
+
+    def new_usage(self) -> Usage:
+        """CPU since the last call, and memory now."""
+        before, self._usage = self._usage, tree_usage(self._child.process.pid)
+        return Usage(
+            max(0.0, self._usage.cpu - before.cpu),
+            max(0.0, self._usage.cpu_wait - before.cpu_wait),
+            self._usage.memory,
+        )
+
+    def _watch(self, *, is_flushed: bool) -> None:
+        events = selectors.EVENT_READ | (0 if is_flushed else selectors.EVENT_WRITE)
+        if events != self._events and not self.has_hung_up:
+            self._events = events
+            self._selector.modify(self._child.channel.socket, events, self._handler)
+
+    def _hang_up(self) -> None:
+        if not self.has_hung_up:
+            self.has_hung_up = True
+            self._selector.unregister(self._child.channel.socket)

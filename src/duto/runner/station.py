@@ -1,0 +1,263 @@
+"""One filter in a runner: how much to claim for it, and which worker gets what."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+
+from duto.brokers.records import CLAIM_BYTES, Claim, Delivery, Depth, Reply
+from duto.constraint.samples import Activity, FilterSample
+from duto.plan import FilterSpec
+from duto.runner.crew import Crew
+from duto.runner.ledger import Ledger
+from duto.runner.link import MAX_CLAIM
+from duto.runner.mailbox import Mailbox
+from duto.runner.meter import Meter
+from duto.runner.policy import ISOLATING_STRIKES, unfit_to_run
+from duto.runner.process import Errand, WorkerProcess
+from duto.worker.protocol import Assignment, Lot, Outcome
+
+LOT_SECONDS = 0.025
+"""How much work a serial worker is handed at once."""
+LOT_DEADLINE_SECONDS = 0.1
+MAX_LOT = 1000
+STALE_SECONDS = 0.3
+"""Messages that no worker has taken by now go back, for other runners."""
+
+
+class Station:
+    def __init__(
+        self,
+        spec: FilterSpec,
+        assignment: Assignment,
+        mailbox: Mailbox,
+        ledger: Ledger,
+        meter: Meter,
+        room: Callable[["Station"], tuple[float, str | None]],
+    ) -> None:
+        self.spec = spec
+        self.ledger = ledger
+        self.crew = Crew(spec, assignment, mailbox, self)
+        self.is_open = False
+        self.is_paused = False
+        self.held = 0
+        """Claimed messages with no outcome yet."""
+        self._meter = meter
+        self._room = room
+        self._waiting: deque[Delivery] = deque()
+        self._waiting_since = 0.0
+        self._service: float | None = None
+        self._body_bytes = 0.0
+        self._lot_numbers = count()
+        self._is_dry = False
+        self._ready_at = math.inf
+        self._strikes = 0
+        self._full_pipe: str | None = None
+        self._busy_slots = self._free_slots = 0
+        self._idleness = Activity.STARVED
+
+    # Claiming
+
+    def claim(self) -> Claim | None:
+        limit = self._wanted()
+        return Claim(self.spec.pipe, limit, self.spec.rate) if limit > 0 else None
+
+    def is_due(self, now: float) -> bool:
+        return (not self._is_dry or now >= self._ready_at) and self._wanted() > 0
+
+    @property
+    def wake_at(self) -> float:
+        """When something is next to be done here, with no event to prompt it."""
+        batch_due = self._waiting and self.spec.batch is not None
+        return min(
+            self._ready_at, self._waiting_since + self.spec.batch_wait if batch_due else math.inf
+        )
+
+    def accept(self, claim: Claim, claimed: list[Delivery], reply: Reply) -> None:
+        now = time.monotonic()
+        if not self._waiting:
+            self._waiting_since = now
+        size, waited, before = 0, 0.0, len(self._waiting)
+        for delivery in claimed:
+            envelope = delivery.envelope
+            size += len(envelope.body)
+            waited += reply.now - envelope.sent_at
+            if (envelope.ttl or delivery.strikes) and (death := unfit_to_run(delivery, reply.now)):
+                self.ledger.bury(death)
+            else:
+                self._waiting.append(delivery)
+        self.held += len(self._waiting) - before
+        self._meter.sample.claimed += len(claimed)
+        self._meter.sample.waited += max(0.0, waited)
+        if claimed:
+            self._strikes = claimed[0].strikes
+            self._body_bytes = size / len(claimed)
+        is_cut_short = claimed and (self._strikes or size > CLAIM_BYTES / 2)
+        self._is_dry = len(claimed) < claim.limit and not is_cut_short
+        self._ready_at = now + reply.ready_in.get(self.spec.pipe, math.inf)
+
+    def forget(self) -> None:
+        """The lease is lost, and with it every message."""
+        self._waiting.clear()
+        self.held, self._is_dry = 0, False
+
+    def _wanted(self) -> int:
+        spec, ledger = self.spec, self.ledger
+        self._full_pipe = None
+        if self.is_paused or not self.is_open or (self._strikes >= ISOLATING_STRIKES and self.held):
+            return 0
+        if ledger.forwarding > MAX_CLAIM or (ledger.forwarding and ledger.destination.line.is_down):
+            return 0
+        serving = self.crew.serving
+        wanted = sum(map(self._free_slots_of, serving)) * (spec.batch or self._lot_size())
+        if self._service is not None and spec.rate is None and not self._strikes:
+            # Enough in hand to keep the workers busy while the next commit is under way.
+            horizon = min(max(LOT_SECONDS, 3 * ledger.source.round_seconds), 0.1)
+            ahead = len(serving) * spec.concurrency * horizon / self._service
+            wanted += int(min(ahead, MAX_CLAIM, CLAIM_BYTES / max(self._body_bytes, 1)))
+        wanted = min(wanted - len(self._waiting), MAX_CLAIM)
+        if wanted <= 0:
+            return 0
+        room, pipe = self._room(self)
+        if room < wanted:
+            self._full_pipe = pipe
+        return int(min(wanted, room))
+
+    def _lot_size(self) -> int:
+        if self._service is None or not self.spec.is_serial or self._strikes:
+            return 1
+        return max(1, min(int(LOT_SECONDS / self._service), MAX_LOT))
+
+    def _free_slots_of(self, worker: WorkerProcess) -> int:
+        errands = worker.errands
+        if len(errands) == 1 and next(iter(errands.values())).is_alone:
+            return 0
+        return int(max(0, min(self.spec.concurrency - len(errands), worker.calls_left)))
+
+    # Dispatching
+
+    def dispatch(self, now: float) -> None:
+        serving = self.crew.serving
+        if self._waiting:
+            if self.is_paused or not self.is_open:
+                self._give_up_waiting()
+            else:
+                self._hand_out(serving, now)
+        if self._ready_at < now:
+            self._is_dry, self._ready_at = False, math.inf
+        self._busy_slots = sum(len(worker.errands) for worker in serving)
+        self._free_slots = len(serving) * self.spec.concurrency - self._busy_slots
+        if self.is_paused:
+            self._idleness = Activity.PAUSED
+        elif self._full_pipe is not None and not (self._is_dry and self._room(self)[0] > 0):
+            self._idleness = Activity.BLOCKED
+        elif self._is_dry or self._waiting:
+            self._idleness = Activity.STARVED
+        else:
+            self._idleness = Activity.BROKER
+
+    def _hand_out(self, serving: list[WorkerProcess], now: float) -> None:
+        free = sorted(filter(self._free_slots_of, serving), key=lambda worker: len(worker.errands))
+        for index, worker in enumerate(free):
+            fair_share = math.ceil(len(self._waiting) / (len(free) - index))
+            lots: list[Lot] = []
+            while fair_share > 0 and self._free_slots_of(worker):
+                if not (deliveries := self._next_lot(worker, fair_share, now)):
+                    break
+                fair_share -= len(deliveries)
+                lots.append(self._assign(worker, deliveries, now))
+            if lots:
+                worker.send(*lots)
+                self._waiting_since = now
+        is_stale = now - self._waiting_since > STALE_SECONDS + (
+            self.spec.batch_wait if self.spec.batch else 0
+        )
+        if self._waiting and is_stale and not free:
+            self._service = max(self._service or 0.0, STALE_SECONDS * self.spec.concurrency)
+            self._give_up_waiting()
+
+    def _next_lot(self, worker: WorkerProcess, fair_share: int, now: float) -> list[Delivery]:
+        waiting, spec = self._waiting, self.spec
+        if not waiting:
+            return []
+        if _runs_alone(waiting[0]):
+            return [] if worker.errands else [waiting.popleft()]
+        if spec.is_serial:
+            size = int(min(self._lot_size(), fair_share, worker.calls_left))
+            return [waiting.popleft() for _ in range(min(size, len(waiting)))]
+        size = spec.batch or 1
+        if len(waiting) < size and now < self._waiting_since + spec.batch_wait:
+            return []
+        lot: list[Delivery] = []
+        while waiting and len(lot) < size and not _runs_alone(waiting[0]):
+            lot.append(waiting.popleft())
+        return lot
+
+    def _assign(self, worker: WorkerProcess, deliveries: list[Delivery], now: float) -> Lot:
+        lot = Lot(next(self._lot_numbers), deliveries, now + LOT_DEADLINE_SECONDS)
+        if self.spec.is_serial:
+            worker.slate.clear()
+        else:
+            worker.calls_left -= 1
+        lease, is_alone = self.ledger.source.lease, _runs_alone(deliveries[0])
+        worker.errands[lot.number] = Errand(deliveries, lease, now, lot.deadline, is_alone)
+        return lot
+
+    def _give_up_waiting(self) -> None:
+        self.ledger.put_back(self._waiting)
+        self.held -= len(self._waiting)
+        self._waiting.clear()
+
+    # What the crew reports
+
+    def record(self, errand: Errand, outcomes: list[Outcome]) -> None:
+        seconds = self._meter.time_calls(outcomes)
+        each = max(seconds / len(outcomes), 1e-7)
+        # Quick to believe that calls are slow, since too large a claim costs more than too small.
+        self._service = each if self._service is None else max(each, (each + self._service) / 2)
+        first = errand.recorded
+        errand.recorded += len(outcomes)
+        errand.recorded_seconds += seconds
+        if errand.lease is self.ledger.source.lease:
+            self.held -= len(outcomes)
+            self.ledger.record(errand.deliveries[first:], outcomes)
+
+    def take_back(self, errand: Errand, keep: int) -> None:
+        if errand.recorded < len(errand.deliveries):
+            self._service = max(self._service or 0.0, LOT_DEADLINE_SECONDS)
+        self._requeue(errand, keep)
+
+    def close(self, errand: Errand) -> None:
+        self._requeue(errand, errand.recorded)
+        overhead = time.monotonic() - errand.sent_at - errand.recorded_seconds
+        self._meter.move_to_broker(max(0.0, overhead) if errand.recorded else 0.0)
+
+    def _requeue(self, errand: Errand, keep: int) -> None:
+        if errand.deliveries[keep:] and errand.lease is self.ledger.source.lease:
+            self._waiting.extendleft(reversed(errand.deliveries[keep:]))
+            self._waiting_since = time.monotonic()
+        del errand.deliveries[keep:]
+
+    # Measuring
+
+    def pass_time(self, seconds: float) -> None:
+        meter = self._meter
+        meter.time[Activity.BUSY] += self._busy_slots * seconds
+        meter.time[self._idleness] += self._free_slots * seconds
+        if self._idleness is Activity.BLOCKED:
+            meter.sample.full_pipe = self._full_pipe
+
+    def sample(self, now: float) -> FilterSample:
+        depth = self.ledger.source.depths.get(self.spec.pipe, Depth())
+        sample = self._meter.take(depth, self.crew.new_usage())
+        sample.backlog += len(self._waiting)
+        sample.workers = self.crew.target
+        sample.is_starting = self.crew.is_growing
+        starts = [e.sent_at for worker in self.crew.workers for e in worker.errands.values()]
+        sample.longest_call = now - min(starts, default=now)
+        return sample
+
+
+def _runs_alone(delivery: Delivery) -> bool:
+    return delivery.alone or delivery.strikes >= ISOLATING_STRIKES

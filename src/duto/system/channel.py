@@ -1,0 +1,98 @@
+"""Whole messages between a process and the child it started."""
+
+import mmap
+import socket
+import subprocess
+import sys
+from collections import deque
+from typing import Any, NamedTuple
+
+import msgspec
+
+from duto.envelope import pack
+from duto.system import launch
+
+_HEADER_BYTES = 8
+_READ_BYTES = 256 * 1024
+
+
+def frame(message: object) -> bytes:
+    data = pack(message)
+    return len(data).to_bytes(_HEADER_BYTES) + data
+
+
+class Channel:
+    """Raises `EOFError` once the other end has gone. On a non-blocking socket, never waits."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        self.socket = connection
+        self._decode = msgspec.msgpack.Decoder(incoming).decode
+        self._received = bytearray()
+        self._unsent: deque[memoryview] = deque()
+        self._unread: deque[Any] = deque()
+
+    def send(self, *messages: object) -> bool:
+        """Send what the socket will take now. False if `flush` has more to do."""
+        self._unsent.append(memoryview(b"".join(map(frame, messages))))
+        return self.flush()
+
+    def flush(self) -> bool:
+        try:
+            while self._unsent:
+                self._unsent[0] = self._unsent[0][self.socket.send(self._unsent[0]) :]
+                if not self._unsent[0]:
+                    self._unsent.popleft()
+        except BlockingIOError:
+            return False
+        except OSError:
+            self._unsent.clear()  # The next read reports the end.
+        return True
+
+    def read(self) -> list[Any] | None:
+        """The messages that one read completes, or `None` if there was nothing to read."""
+        try:
+            data = self.socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            return None
+        except OSError:
+            data = b""
+        if not data:
+            raise EOFError
+        self._received += data
+        messages, start = [], 0
+        with memoryview(self._received) as view:
+            while (body := start + _HEADER_BYTES) <= len(view):
+                end = body + int.from_bytes(view[start:body])
+                if end > len(view):
+                    break
+                messages.append(self._decode(view[body:end]))
+                start = end
+        del self._received[:start]
+        return messages
+
+    def next(self) -> Any:
+        """Wait for one message, on a blocking socket."""
+        while not self._unread:
+            self._unread.extend(self.read() or ())
+        return self._unread.popleft()
+
+
+class Child(NamedTuple):
+    process: subprocess.Popen[bytes]
+    channel: Channel
+    memory: mmap.mmap
+
+    def release(self) -> None:
+        """After the process has ended."""
+        self.channel.socket.close()
+        if self.process.stdin is not None:
+            self.process.stdin.close()
+
+
+def start_child(module: str, label: str, incoming: Any, shared_bytes: int = 1) -> Child:
+    """Run a module of Duto's in a new interpreter. The label is for `ps`."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        # -P, so that a user's file named like a standard module cannot break the start.
+        process, memory = launch([sys.executable, "-P", "-m", module, label], theirs, shared_bytes)
+    return Child(process, Channel(ours, incoming), memory)

@@ -1,0 +1,222 @@
+"""One call of a filter: from delivered messages to their outcomes."""
+
+import inspect
+import traceback
+from types import GeneratorType
+from typing import Any
+
+from duto.brokers.records import Delivery
+from duto.codecs import BodyError
+from duto.envelope import MIB, Envelope, Outgoing
+from duto.errors import Defer, Reject, UsageError
+from duto.loading import user_traceback
+from duto.message import delivered
+from duto.plan import FilterSpec, Plan
+from duto.signatures import Parameter, Signature
+from duto.text import storable
+from duto.worker.protocol import Failure, Outcome, Verdict
+from duto.worker.routing import Router
+
+MAX_OUTPUTS = 1_000_000
+MAX_OUTPUT_BYTES = 1024 * MIB
+MAX_ERROR_CHARACTERS = 2000
+MAX_TRACEBACK_CHARACTERS = 20_000
+
+
+class _Refused(Exception):
+    """Duto's own verdict that no retry could help."""
+
+
+class _TimedOut(Exception):
+    pass
+
+
+def timeout_error(spec: FilterSpec) -> str:
+    return f"Timeout: the call overran timeout={spec.timeout:g} s"
+
+
+class Hop:
+    def __init__(self, plan: Plan, spec: FilterSpec, code: Any) -> None:
+        self.spec = spec
+        of_format = plan.pipes[spec.of].format if spec.of else None
+        self._signature = Signature(spec, code, plan.pipes[spec.pipe].format, of_format)
+        self._router = Router(plan, spec)
+        self._instance = code() if inspect.isclass(code) else None
+        self._function = code if self._instance is None else self._instance.process
+
+    def close(self) -> Any:
+        """What the filter's own `close` gives, which may need awaiting."""
+        return self._instance.close() if hasattr(self._instance, "close") else None
+
+    def call_one(self, delivery: Delivery) -> Outcome:
+        try:
+            return self._outcome(delivery, self._function(*self._arguments(delivery)))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return self._failed(error)
+
+    def call(self, deliveries: list[Delivery]) -> list[Outcome]:
+        if self.spec.batch is None:
+            return [self.call_one(deliveries[0])]
+        batch = _Batch(self, deliveries)
+        try:
+            return batch.finish(self._function(batch.values) if batch.values else [])
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return batch.fail(error)
+
+    async def call_async(self, deliveries: list[Delivery]) -> list[Outcome]:
+        import asyncio  # Slow to import, and most workers never need it.
+
+        batch = None if self.spec.batch is None else _Batch(self, deliveries)
+        try:
+            async with asyncio.timeout(self.spec.timeout) as limit:
+                if batch is not None:
+                    return batch.finish(await self._function(batch.values) if batch.values else [])
+                return [await self._await_one(deliveries[0])]
+        except (Exception, SystemExit, asyncio.CancelledError) as raised:
+            error = _TimedOut() if limit.expired() else raised
+            return [self._failed(error)] if batch is None else batch.fail(error)
+
+    async def _await_one(self, delivery: Delivery) -> Outcome:
+        result = self._function(*self._arguments(delivery))
+        if inspect.isawaitable(result):
+            return self._outcome(delivery, await result)
+        split = _Split(self._router, delivery.envelope)
+        try:
+            async for value in result:
+                split.add(value)
+        finally:
+            await result.aclose()
+        return split.outcome()
+
+    def _arguments(self, delivery: Delivery) -> tuple[Any, ...]:
+        signature = self._signature
+        if self.spec.of is None:
+            return (_value(signature.input, delivery.envelope, delivery),)
+        if delivery.parts is None:
+            raise _Refused(
+                "The message reached a join with no group: its group was discarded, or it did not "
+                f"come of a message in {self.spec.of!r}. Send the original there."
+            )
+        parts = [_value(signature.input, part, delivery) for part in delivery.parts]
+        if signature.original is None:
+            return (parts,)
+        return parts, _value(signature.original, delivery.envelope, delivery)
+
+    def _outcome(self, delivery: Delivery, result: Any) -> Outcome:
+        source = delivery.envelope
+        if type(result) is GeneratorType:
+            split = _Split(self._router, source)
+            for value in result:
+                split.add(value)
+            return split.outcome()
+        outputs: list[Outgoing] = []
+        if result is not None:
+            _route(self._router, source, result, outputs)
+        return Outcome(self._router.seal(source, outputs))
+
+    def _failed(self, error: BaseException) -> Outcome:
+        if isinstance(error, Defer):
+            return Outcome([], failure=Failure(Verdict.DEFER, "Deferred", delay=error.seconds))
+        if isinstance(error, _TimedOut):
+            return Outcome([], failure=Failure(Verdict.RETRY, timeout_error(self.spec)))
+        if isinstance(error, _Refused):
+            text, trace = str(error), ""
+        elif isinstance(error, Reject):
+            text, trace = str(error) or "Rejected", user_traceback(error)
+        else:
+            text = "".join(traceback.format_exception_only(error)).strip()
+            trace = user_traceback(error)
+        verdict = Verdict.REJECT if isinstance(error, Reject | _Refused) else Verdict.RETRY
+        texts = storable(text, MAX_ERROR_CHARACTERS), storable(trace, MAX_TRACEBACK_CHARACTERS)
+        return Outcome([], failure=Failure(verdict, *texts))
+
+
+def _value(parameter: Parameter, envelope: Envelope, delivery: Delivery) -> Any:
+    try:
+        body = parameter.decode(envelope.body, envelope.content_type)
+    except BodyError as error:
+        raise _Refused(error) from None
+    return delivered(envelope, body, delivery.attempts + 1) if parameter.wants_message else body
+
+
+def _route(router: Router, source: Envelope, value: Any, outputs: list[Outgoing]) -> None:
+    if inspect.iscoroutine(value):
+        value.close()
+        raise _Refused("The filter returned a coroutine. Define it, and its wrappers, as async.")
+    try:
+        router.add(source, value, outputs)
+    except UsageError as error:
+        raise _Refused(error) from None
+
+
+class _Split:
+    """The outputs of a generator, which must end before they exhaust the memory."""
+
+    def __init__(self, router: Router, source: Envelope) -> None:
+        self._router = router
+        self._source = source
+        self._outputs: list[Outgoing] = []
+        self._bytes = 0
+
+    def add(self, value: Any) -> None:
+        before = len(self._outputs)
+        _route(self._router, self._source, value, self._outputs)
+        self._bytes += sum(len(output.envelope.body) for output in self._outputs[before:])
+        if len(self._outputs) > MAX_OUTPUTS or self._bytes > MAX_OUTPUT_BYTES:
+            raise _Refused(
+                f"One call gave over {MAX_OUTPUTS:,} messages or {MAX_OUTPUT_BYTES // MIB:,} MiB. "
+                "Split the work in two stages."
+            )
+
+    def outcome(self) -> Outcome:
+        return Outcome(self._router.seal(self._source, self._outputs))
+
+
+class _Batch:
+    """A batch call's messages. One that does not fit the annotation fails without the others."""
+
+    def __init__(self, hop: Hop, deliveries: list[Delivery]) -> None:
+        self._hop = hop
+        self._outcomes: dict[int, Outcome] = {}
+        self._passed: dict[int, Delivery] = {}
+        self.values: list[Any] = []
+        for index, delivery in enumerate(deliveries):
+            try:
+                self.values += hop._arguments(delivery)
+                self._passed[index] = delivery
+            except Exception as error:
+                self._outcomes[index] = hop._failed(error)
+
+    def finish(self, results: Any) -> list[Outcome]:
+        count = len(self._passed)
+        if results is None and not self._hop.spec.to:
+            results = [None] * count
+        if not isinstance(results, list | tuple) or len(results) != count:
+            gave = len(results) if isinstance(results, list | tuple) else type(results).__name__
+            raise _Refused(
+                "A batch filter must return a list of the same length as its input, with None "
+                f"for a message that it drops. Given {count}, it returned {gave}."
+            )
+        for (index, delivery), result in zip(self._passed.items(), results, strict=True):
+            try:
+                if isinstance(result, BaseException):
+                    self._outcomes[index] = self._hop._failed(result)
+                else:
+                    self._outcomes[index] = self._hop._outcome(delivery, result)
+            except Exception as error:
+                self._outcomes[index] = self._hop._failed(error)
+        return self._in_order()
+
+    def fail(self, error: BaseException) -> list[Outcome]:
+        outcome = self._hop._failed(error)
+        if outcome.failure and len(self._passed) > 1 and not isinstance(error, Defer):
+            outcome.failure.verdict = Verdict.RUN_ALONE
+        self._outcomes |= dict.fromkeys(self._passed, outcome)
+        return self._in_order()
+
+    def _in_order(self) -> list[Outcome]:
+        return [outcome for _, outcome in sorted(self._outcomes.items())]

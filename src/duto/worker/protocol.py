@@ -1,0 +1,104 @@
+"""What a runner and its worker say to each other."""
+
+import mmap
+from enum import IntEnum
+
+import msgspec
+from msgspec import Struct
+
+from duto.brokers.records import Delivery
+from duto.envelope import MIB, Outgoing
+from duto.plan import Plan
+
+SHARED_BYTES = MIB
+
+
+class Assignment(Struct, tag=True):
+    plan: Plan
+    filter: str
+    import_path: list[str]
+
+
+class Lot(Struct, tag=True, array_like=True):
+    """One call's messages or, for a serial worker, a run of calls."""
+
+    number: int
+    deliveries: list[Delivery]
+    deadline: float
+    """On the monotonic clock. After it, a serial worker starts no further call of this lot."""
+
+
+class Stop(Struct, tag=True):
+    pass
+
+
+class Verdict(IntEnum):
+    RETRY = 0
+    REJECT = 1
+    DEFER = 2
+    RUN_ALONE = 3
+    """It shared a call or a worker that failed, and the culprit is unknown."""
+
+
+class Failure(Struct, array_like=True):
+    verdict: Verdict
+    error: str
+    traceback: str = ""
+    delay: float = 0.0
+
+
+class Outcome(Struct, array_like=True, omit_defaults=True, gc=False):
+    outputs: list[Outgoing]
+    took: float = 0.0
+    failure: Failure | None = None
+
+
+class Ready(Struct, tag=True):
+    pass
+
+
+class StartFailed(Struct, tag=True):
+    error: str
+    is_usage: bool
+
+
+class Finished(Struct, tag=True):
+    """Outcomes for the lot's leading messages. The others were not started."""
+
+    number: int
+    count: int
+    packed: bytes
+
+
+ToWorker = Assignment | Lot | Stop
+ToRunner = Ready | StartFailed | Finished
+
+_decode_outcomes = msgspec.msgpack.Decoder(list[Outcome]).decode
+
+
+def unpack_outcomes(count: int, packed: bytes) -> list[Outcome]:
+    """Outcomes that were packed one by one, read as the MessagePack array that they make."""
+    return _decode_outcomes(b"\xdd" + count.to_bytes(4) + packed)
+
+
+class Slate:
+    """Shared memory in which a serial worker marks its call and leaves each outcome.
+
+    The runner can read it when the worker cannot speak: dead, or in a call that holds the GIL.
+    """
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        view = memoryview(memory)
+        self.call_started_at = view[:8].cast("d")
+        """Zero between calls."""
+        self.progress = view[8:16].cast("Q")
+        """Outcomes in the high half and their bytes in the low, so that both change at once."""
+        self.outcomes = view[16:]
+
+    def clear(self) -> None:
+        self.call_started_at[0] = 0.0
+        self.progress[0] = 0
+
+    def read(self) -> tuple[int, bytes]:
+        count, used = divmod(self.progress[0], 2**32)
+        return count, bytes(self.outcomes[:used])

@@ -1,0 +1,107 @@
+"""Turning what a filter gave into messages for its output pipes."""
+
+import logging
+from typing import Any
+
+from duto.codecs import Encoder
+from duto.envelope import Envelope, Membership, Outgoing, derived_id
+from duto.errors import UsageError
+from duto.message import Message, apply_settings
+from duto.plan import FilterSpec, Plan
+from duto.text import listed
+from duto.topology import Topology
+
+log = logging.getLogger("duto")
+
+
+class Router:
+    def __init__(self, plan: Plan, spec: FilterSpec) -> None:
+        self._spec = spec
+        self._brokers = {to: plan.traits[plan.url_of(to)] for to in spec.to}
+        self._encoders = {
+            to: Encoder(plan.pipes[to].format, self._brokers[to].max_body_bytes) for to in spec.to
+        }
+        topology = Topology(plan.filters)
+        self._regions = {join.pipe: topology.region(join) for join in topology.joins}
+        # Outer joins first, since an inner join's call is one of their parts.
+        self._opens = sorted(
+            (join.pipe for join in topology.joins if join.of == spec.pipe),
+            key=lambda pipe: -len(self._regions[pipe]),
+        )
+        self._has_warned = False
+
+    def add(self, source: Envelope, value: Any, outputs: list[Outgoing]) -> None:
+        """Encode a value now, since a generator may change it before it yields again."""
+        pipes, message = self._spec.to, None
+        if isinstance(value, Message):
+            message, value = value, value.body
+            if message.to is not None:
+                pipes = self._chosen([message.to] if isinstance(message.to, str) else [*message.to])
+        if not self._spec.to and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                '%s returned a value but has no `to`, so it is discarded. Add to="PIPE" to keep it.',
+                self._spec.name,
+            )
+        for pipe in pipes:
+            body, content_type = self._encoders[pipe](value)
+            id = derived_id(source, len(outputs), pipe)
+            output = Outgoing(
+                pipe,
+                Envelope(
+                    id, source.trace, body, content_type, 0.0,
+                    source.priority, source.key, source.headers,
+                ),
+            )  # fmt: skip
+            if message is not None:
+                self._brokers[pipe].check(message, pipe)
+                apply_settings(message, output)
+            outputs.append(output)
+
+    def seal(self, source: Envelope, outputs: list[Outgoing]) -> list[Outgoing]:
+        """Open this hop's groups, and give each output its place in those it can reach."""
+        if not (source.groups or self._opens):
+            return outputs
+        memberships = list(source.groups or ())
+        for join in self._opens:
+            caller = self._caller(source, join)
+            region = self._regions[join]
+            first_part = next((i for i, o in enumerate(outputs) if o.pipe in region), len(outputs))
+            outputs.insert(first_part, Outgoing(join, caller))
+            memberships.append(Membership(join, caller.id, b""))
+        for member in memberships:
+            self._enrol(member, outputs)
+        for output in outputs:
+            groups = output.envelope.groups or ()
+            if arrived := [member for member in groups if member.join == output.pipe]:
+                output.envelope.groups = arrived
+        return outputs
+
+    def _enrol(self, member: Membership, outputs: list[Outgoing]) -> None:
+        region = self._regions.get(member.join, ())
+        parts = [o.envelope for o in outputs if o.pipe in region and o.envelope.id != member.group]
+        for position, part in enumerate(parts):
+            # A lone part keeps its path, so that a cycle does not lengthen it.
+            path = member.path + position.to_bytes(4) if len(parts) > 1 else member.path
+            part.groups = [*(part.groups or ()), Membership(member.join, member.group, path)]
+
+    def _caller(self, source: Envelope, join: str) -> Envelope:
+        return Envelope(
+            derived_id(source, -1, join),
+            source.trace,
+            source.body,
+            source.content_type,
+            priority=source.priority,
+            key=source.key,
+            headers=source.headers,
+            original=source.id,
+        )
+
+    def _chosen(self, names: list[str]) -> tuple[str, ...]:
+        for name in names:
+            if name not in self._spec.to:
+                raise UsageError(
+                    f"{self._spec.name} sent a message to {name!r}, which it does not declare "
+                    f"(declared: {listed(self._spec.to)}). Add it to the filter's `to`."
+                )
+        return tuple(pipe for pipe in self._spec.to if pipe in names)
