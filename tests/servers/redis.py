@@ -29,22 +29,26 @@ class RedisServer(Server):
             "save": "",
             **settings,
         }
+        self._log_path = folder / "server.log"
         self._process = None
 
     def start(self):
+        self.launch()
+        deadline = time.monotonic() + 90
+        while not self._answers():
+            assert self._process.poll() is None, self._log_path.read_text()
+            assert time.monotonic() < deadline, self._log_path.read_text()
+            time.sleep(0.01)
+
+    def launch(self):
+        """Start, without waiting for it to load its data."""
         arguments = [_binary()]
         for name, value in self._settings.items():
             arguments += [f"--{name.replace('_', '-')}", str(value)]
-        log_path = self.folder / "server.log"
-        with log_path.open("a") as log:
+        with self._log_path.open("a") as log:
             self._process = subprocess.Popen(
                 arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
-        deadline = time.monotonic() + 90
-        while not self._answers():
-            assert self._process.poll() is None, log_path.read_text()
-            assert time.monotonic() < deadline, log_path.read_text()
-            time.sleep(0.01)
 
     def kill(self):
         if self._process is None:

@@ -2,11 +2,7 @@
 
 from collections.abc import Iterable
 
-import msgspec
-
-from duto.envelope import MIB, Envelope
-
-_decode_stored = msgspec.msgpack.Decoder(list[tuple[float, Envelope]]).decode
+from duto.envelope import MIB
 
 
 def to_pieces(values: list[bytes]) -> list[bytes]:
@@ -22,22 +18,9 @@ def to_pieces(values: list[bytes]) -> list[bytes]:
     return [*pieces, b"".join(values[first:])]
 
 
-def to_envelopes(pieces: list[bytes], count: int) -> list[Envelope]:
-    """Stored messages are MessagePack, so behind an array's header they decode in one call."""
-    envelopes = []
-    for sent_at, envelope in _decode_stored(b"".join([b"\xdd", count.to_bytes(4), *pieces])):
-        envelope.sent_at = sent_at
-        envelopes.append(envelope)
-    return envelopes
-
-
 def to_named(pieces: list[bytes], sizes: Iterable[tuple[str, int]]) -> dict[str, bytes]:
     joined, start, values = b"".join(pieces), 0, {}
     for name, size in sizes:
         values[name] = joined[start : start + size]
         start += size
     return values
-
-
-def stored_form(envelope: Envelope) -> bytes:
-    return msgspec.msgpack.encode((envelope.sent_at, envelope))

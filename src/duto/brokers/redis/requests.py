@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal
 
 from msgspec import Struct
 
 from duto.brokers.records import Claim, Delivery, Lease, Round, Settlement, Tally
+from duto.brokers.redis.bundles import BUNDLE_BYTES, BUNDLE_MESSAGES, Receipts, bundle
 from duto.envelope import DEFAULT_PRIORITY, Envelope, Membership, Outgoing, pack
 
 _OVERHEAD_BYTES = 300
@@ -14,8 +14,9 @@ _OVERHEAD_BYTES = 300
 
 
 class Details(Struct, omit_defaults=True, gc=False):
-    """What the script must know of a message, since it never opens an envelope."""
+    """What the script must know of a record, since it never opens an envelope."""
 
+    size: int
     priority: int = DEFAULT_PRIORITY
     delay: float = 0.0
     key: str | None = None
@@ -27,14 +28,15 @@ class Details(Struct, omit_defaults=True, gc=False):
     """The group whose join it has reached."""
     opens_group: bool = False
     trace: str | None = None
+    count: int | None = None
+    """Set for a bundle, whose messages are plain: they have none of the above."""
 
 
 class Batch(Struct):
-    """New messages for one pipe. Their envelopes go as blobs."""
+    """New messages for one pipe. Their records go as blobs."""
 
     pipe: str
-    sizes: list[int]
-    details: list[Details | Literal[False]]
+    details: list[Details]
 
 
 class Marks(Struct, gc=False):
@@ -45,8 +47,8 @@ class Marks(Struct, gc=False):
 
 class Settled(Struct):
     pipe: str
-    done: list[int | str]
-    left: list[dict[str, object]]
+    done: Receipts
+    left: list[tuple[str, int]]
     """How many of those done were members of each group."""
     put_back: list[dict[str, object]]
     dead: list[dict[str, object]]
@@ -74,16 +76,11 @@ class Exchange(Struct, kw_only=True):
 
 
 def batches(messages: Iterable[Outgoing], blobs: list[bytes]) -> list[Batch]:
-    """Sort messages by pipe, and add their envelopes to `blobs`."""
+    """Sort messages by pipe, and add their records to `blobs`."""
     by_pipe: dict[str, list[Outgoing]] = {}
     for message in messages:
         by_pipe.setdefault(message.pipe, []).append(message)
-    found = []
-    for pipe, additions in by_pipe.items():
-        packed = [pack(message.envelope) for message in additions]
-        blobs += packed
-        found.append(Batch(pipe, list(map(len, packed)), list(map(_details, additions))))
-    return found
+    return [Batch(pipe, _records(additions, blobs)) for pipe, additions in by_pipe.items()]
 
 
 def exchange(round: Round, blobs: list[bytes], *, confirmed: int, is_repeat: bool) -> Exchange:
@@ -136,17 +133,45 @@ def _memberships(deliveries: list[Delivery]) -> list[Membership]:
     return [member for d in deliveries if d.envelope.groups for member in d.envelope.groups]
 
 
-def _details(message: Outgoing) -> Details | Literal[False]:
+def _records(messages: list[Outgoing], blobs: list[bytes]) -> list[Details]:
+    details: list[Details] = []
+    plain: list[bytes] = []
+    plain_bytes = 0
+
+    def close_bundle() -> None:
+        nonlocal plain_bytes
+        if plain:
+            blobs.append(bundle(plain))
+            details.append(Details(len(blobs[-1]), count=len(plain)))
+            plain.clear()
+            plain_bytes = 0
+
+    for message in messages:
+        envelope = message.envelope
+        packed = pack(envelope)
+        if (
+            len(packed) < BUNDLE_BYTES
+            and envelope.priority == DEFAULT_PRIORITY
+            and envelope.key is None
+            and envelope.dedupe is None
+            and envelope.original is None
+            and not (envelope.groups or message.delay)
+        ):
+            plain.append(packed)
+            plain_bytes += len(packed)
+            if plain_bytes >= BUNDLE_BYTES or len(plain) == BUNDLE_MESSAGES:
+                close_bundle()
+        else:
+            close_bundle()
+            blobs.append(packed)
+            details.append(_details(message, len(packed)))
+    close_bundle()
+    return details
+
+
+def _details(message: Outgoing, size: int) -> Details:
     envelope = message.envelope
-    if (
-        envelope.priority == DEFAULT_PRIORITY
-        and envelope.key is None
-        and envelope.dedupe is None
-        and envelope.original is None
-        and not (envelope.groups or message.delay)
-    ):
-        return False
-    details = Details(envelope.priority, message.delay, envelope.key, envelope.dedupe)
+    details = Details(size, envelope.priority, message.delay, envelope.key, envelope.dedupe)
     if envelope.dedupe is not None:
         details.id = envelope.id
     if envelope.original is not None:
@@ -161,15 +186,15 @@ def _settled(pipe: str, settlement: Settlement) -> Settled:
     left = Counter(member.group for member in _memberships(settlement.done))
     return Settled(
         pipe,
-        done=[delivery.receipt for delivery in settlement.done],
-        left=[{"group": group, "count": count} for group, count in left.items()],
+        done=Receipts.of([delivery.receipt for delivery in settlement.done]),
+        left=list(left.items()),
         put_back=[
-            {"ticket": back.delivery.receipt, "delay": back.delay, "marks": _marks(back.delivery)}
+            {"receipt": back.delivery.receipt, "delay": back.delay, "marks": _marks(back.delivery)}
             for back in settlement.put_back
         ],
         dead=[
             {
-                "ticket": death.delivery.receipt,
+                "receipt": death.delivery.receipt,
                 "attempts": death.delivery.attempts,
                 "error": death.error,
                 "traceback": death.traceback,

@@ -6,9 +6,12 @@ from itertools import islice
 from msgspec import Struct
 
 from duto.brokers.records import Delivery, Depth, Reply
-from duto.brokers.redis.blobs import to_envelopes
+from duto.brokers.redis.bundles import Receipt, read_records, receipts_of
 from duto.brokers.redis.requests import Marks
 from duto.envelope import Envelope
+
+Placed = tuple[Receipt, Envelope]
+"""A message with its place in its state, or its sequence number if it is in a bundle."""
 
 
 class Sent(Struct):
@@ -26,34 +29,45 @@ class Obituary(Struct):
 
 
 class Page(Struct):
-    """Messages of one state, which follow as blobs."""
+    """Records of one state, which follow as blobs."""
 
     places: list[str]
     deaths: list[Obituary]
+    last: str | None = None
+    """The next page starts after this."""
+
+    def messages(self, pieces: list[bytes]) -> list[Placed]:
+        found: list[Placed] = []
+        for place, record in zip(self.places, read_records(pieces, len(self.places)), strict=True):
+            found += zip(receipts_of(place, len(record)), record, strict=True)
+        return found
 
 
 class Handout(Struct):
-    """What one claim gave. The messages follow as blobs, each followed by its parts."""
+    """What one claim gave. The records follow as blobs, each followed by its parts."""
 
     pipe: str
     tickets: list[str]
     marks: list[tuple[int, Marks]]
-    """By position, for the messages that have any."""
+    """By position among the messages, for those that have any."""
     parts: list[tuple[int, int]]
-    """By position, how many parts each message that calls a join has."""
+    """By position among the tickets, how many parts each one that calls a join has."""
     ready_in: float | None = None
 
     @property
-    def envelope_count(self) -> int:
+    def record_count(self) -> int:
         return len(self.tickets) + sum(count for _, count in self.parts)
 
-    def deliveries(self, envelopes: Iterator[Envelope]) -> list[Delivery]:
+    def deliveries(self, records: Iterator[list[Envelope]]) -> list[Delivery]:
         deliveries: list[Delivery] = []
-        for position, count in self.parts:
-            deliveries += map(Delivery, self.tickets[len(deliveries) : position + 1], envelopes)
-            call = deliveries[position]
-            call.parts = _by_path(islice(envelopes, count), call.envelope.id)
-        deliveries += map(Delivery, self.tickets[len(deliveries) :], envelopes)
+        part_counts = dict(self.parts)
+        for position, ticket in enumerate(self.tickets):
+            record = next(records)
+            if position in part_counts:
+                parts = [part for [part] in islice(records, part_counts[position])]
+                deliveries.append(Delivery(ticket, record[0], parts=_by_path(parts, record[0].id)))
+            else:
+                deliveries += map(Delivery, receipts_of(ticket, len(record)), record)
         for position, marks in self.marks:
             marked = deliveries[position]
             marked.attempts, marked.strikes = marks.attempts, marks.strikes
@@ -69,10 +83,10 @@ class Exchanged(Struct):
 
     def reply(self, watched: Iterable[str], pieces: list[bytes]) -> Reply:
         reply = Reply(now=self.now, depths=dict(zip(watched, self.depths, strict=True)))
-        envelopes = iter(to_envelopes(pieces, sum(h.envelope_count for h in self.handouts)))
+        records = iter(read_records(pieces, sum(h.record_count for h in self.handouts)))
         for handout in self.handouts:
             if handout.tickets:
-                reply.claimed.setdefault(handout.pipe, []).extend(handout.deliveries(envelopes))
+                reply.claimed.setdefault(handout.pipe, []).extend(handout.deliveries(records))
             if handout.ready_in is not None:
                 reply.ready_in[handout.pipe] = handout.ready_in
         return reply

@@ -26,7 +26,10 @@ _CONSTANTS = {
     "RATE_BURST_SECONDS": RATE_BURST_SECONDS,
 }
 # Each may use those before it.
-_FILES = "base blobs pipes order queue groups intake claims leases journals exchange admin main"
+_FILES = (
+    *("base", "blobs", "pipes", "bundles", "order", "queue", "groups", "intake", "claims"),
+    *("leases", "journals", "exchange", "admin", "main"),
+)
 
 
 class Access(Enum):
@@ -48,6 +51,6 @@ def script(access: Access) -> Script:
     folder = files("duto.brokers.redis") / "lua"
     lines = [f"#!lua flags={access.value}"]
     lines += [f"local {name} = {value}" for name, value in _CONSTANTS.items()]
-    lines += [(folder / f"{name}.lua").read_text("utf-8") for name in _FILES.split()]
+    lines += [(folder / f"{name}.lua").read_text("utf-8") for name in _FILES]
     source = "\n".join(lines).encode()
     return Script(source, sha1(source, usedforsecurity=False).hexdigest())

@@ -8,17 +8,17 @@ from duto.brokers.interface import Store
 from duto.brokers.records import DeadLetter, Depth, OpenGroups, Parcel, Reply, Round, Tally
 from duto.brokers.redis import requests, settings
 from duto.brokers.redis.address import Address
-from duto.brokers.redis.blobs import stored_form, to_envelopes, to_named
+from duto.brokers.redis.blobs import to_named
+from duto.brokers.redis.bundles import Receipts, record_of_one
 from duto.brokers.redis.client import Client
 from duto.brokers.redis.listener import Listener
-from duto.brokers.redis.results import Exchanged, Page, Sent
+from duto.brokers.redis.results import Exchanged, Page, Placed, Sent
 from duto.brokers.redis.scripts import Access
 from duto.envelope import Envelope, Outgoing
 
 JOURNAL_PAGE = 100
 
 State = Literal["ready", "delayed", "held", "dead"]
-Placed = list[tuple[str, Envelope]]
 
 
 class _Progress(NamedTuple):
@@ -93,12 +93,12 @@ class RedisStore(Store):
 
     def peek(self, pipe: str) -> Iterator[Envelope]:
         for state in ("ready", "delayed", "held"):
-            for _, envelopes in self._pages(pipe, state, due_only=state == "delayed"):
-                yield from envelopes
+            for _, messages in self._pages(pipe, state, due_only=state == "delayed"):
+                yield from (envelope for _, envelope in messages)
 
     def dead_letters(self, pipe: str) -> Iterator[DeadLetter]:
-        for page, envelopes in self._pages(pipe, "dead"):
-            for envelope, end in zip(envelopes, page.deaths, strict=True):
+        for page, messages in self._pages(pipe, "dead"):
+            for (_, envelope), end in zip(messages, page.deaths, strict=True):
                 yield DeadLetter(envelope, end.attempts, end.error, end.traceback, end.died_at)
 
     def purge(self, pipe: str, ids: Sequence[str] | None) -> int:
@@ -135,16 +135,17 @@ class RedisStore(Store):
                     "groups": [member.group for member in envelope.groups or ()],
                 }
                 for place, envelope in chosen
+                if isinstance(place, str)
             ]
-            request = {"pipe": pipe, "state": state, "messages": messages}
+            runs = Receipts.of([place for place, _ in chosen]).runs
+            request = {"pipe": pipe, "state": state, "messages": messages, "runs": runs}
             count += self._client.run(Access.DRAIN, "remove", request, int)[0]
         return count
 
-    def _chosen(self, pipe: str, state: State, ids: Sequence[str] | None) -> Iterator[Placed]:
+    def _chosen(self, pipe: str, state: State, ids: Sequence[str] | None) -> Iterator[list[Placed]]:
         """Those messages of one state, or all, a page at a time so that runners carry on."""
         wanted = None if ids is None else set(ids)
-        for page, envelopes in self._pages(pipe, state):
-            chosen = list(zip(page.places, envelopes, strict=True))
+        for _, chosen in self._pages(pipe, state):
             if wanted is not None:
                 chosen = [(place, envelope) for place, envelope in chosen if envelope.id in wanted]
                 wanted.difference_update(envelope.id for _, envelope in chosen)
@@ -155,15 +156,15 @@ class RedisStore(Store):
 
     def _pages(
         self, pipe: str, state: State, *, due_only: bool = False
-    ) -> Iterator[tuple[Page, list[Envelope]]]:
+    ) -> Iterator[tuple[Page, list[Placed]]]:
         after = None
         while True:
             request = {"pipe": pipe, "state": state, "after": after, "due_only": due_only}
             page, pieces = self._client.run(Access.READ, "page", request, Page)
             if not page.places:
                 return
-            after = page.places[-1]
-            yield page, to_envelopes(pieces, len(page.places))
+            after = page.last
+            yield page, page.messages(pieces)
 
     def pipes(self) -> list[str]:
         return sorted(self.tallies())
@@ -215,4 +216,4 @@ def _without_ttl(envelope: Envelope) -> bytes:
     if envelope.ttl is None:
         return b""
     envelope.ttl = None
-    return stored_form(envelope)
+    return record_of_one(envelope)

@@ -16,6 +16,7 @@ function commands.page()
     request.after and '(' .. request.after or '-', request.due_only and DUE_BY_NOW or '+',
     'LIMIT', 0, Pipes.bite(pipe)
   )
+  Bundles.trim(places, BITE)
   local tickets, deaths = {}, {}
   for i, place in ipairs(places) do tickets[i] = ticket_at(place) end
   for _, record in ipairs(read_fields(pipe.messages, tickets)) do Blobs.give(record) end
@@ -24,12 +25,19 @@ function commands.page()
       deaths[i] = cmsgpack.unpack(packed)
     end
   end
-  return { places = places, deaths = deaths }
+  local last = places[#places]
+  if last and count_of(last) > 1 then
+    -- Past all of the bundle's messages, even if it is cut before the next page.
+    last = new_ticket(DEFAULT_PRIORITY, sequence_of(last) + count_of(last), 0)
+  end
+  return { places = places, deaths = deaths, last = last }
 end
 
 -- Remove those messages of a page that are still where it saw them.
 function commands.remove()
-  local pipe, tickets = Pipes.open(request.pipe), {}
+  local pipe = Pipes.open(request.pipe)
+  local tickets = Bundles.cover(pipe, pipe.ready, '', request.runs, {})
+  write_all('ZREM', pipe.ready, tickets)
   for _, message in ipairs(request.messages) do
     if write('ZREM', pipe[request.state], message.place) == 1 then
       tickets[#tickets + 1] = ticket_at(message.place)
@@ -38,7 +46,7 @@ function commands.remove()
     end
   end
   for _, id in ipairs(Queue.forget(pipe, tickets)) do Groups.drop(id) end
-  return #tickets
+  return count_all(tickets)
 end
 
 -- Queue again those dead letters of a page that are still dead.

@@ -2,60 +2,61 @@
 
 local Claims = {}
 
-local function new_handout(pipe)
-  return { pipe = pipe.name, tickets = {}, marks = {}, parts = {} }
-end
-
 local function read_if_any(key, tickets)
   return call('EXISTS', key) == 1 and read_fields(key, tickets) or {}
 end
 
--- Give messages until the claim is full. `next_tickets(taken, count)` names more of them.
+-- Give records until the claim is full. `next_tickets(given, wanted)` names some more, after the
+-- `given` ones, that have no more than `wanted` messages. Also returns how many messages it gave.
 local function hand_out(pipe, limit, is_runner, next_tickets)
-  local handout, taken, bytes = new_handout(pipe), 0, 0
+  local handout = { pipe = pipe.name, tickets = {}, marks = {}, parts = {} }
+  local given, taken, bytes = 0, 0, 0
   while taken < limit do
-    local count = math.min(limit - taken, Pipes.bite(pipe))
-    local tickets = next_tickets(taken, count)
+    local tickets = next_tickets(given, limit - taken)
     if #tickets == 0 then break end
     local records = read_fields(pipe.messages, tickets)
     local all_marks, calls = read_if_any(pipe.marks, tickets), read_if_any(pipe.calls, tickets)
     for i = 1, #tickets do
       local marks = all_marks[i] and cmsgpack.unpack(all_marks[i])
       local goes_alone = is_runner and marks and marks.strikes > 0
-      if goes_alone and taken > 0 then return handout end
+      if goes_alone and taken > 0 then return handout, taken end
       if marks then table.insert(handout.marks, { taken, marks }) end
       Blobs.give(records[i])
       bytes = bytes + #records[i]
       if calls[i] then
         local parts = Groups.parts(calls[i])
-        table.insert(handout.parts, { taken, #parts })
+        table.insert(handout.parts, { given, #parts })
         for _, part in ipairs(parts) do
           Blobs.give(part)
           bytes = bytes + #part
         end
       end
-      taken = taken + 1
-      handout.tickets[taken] = tickets[i]
-      if goes_alone or bytes > CLAIM_BYTES then return handout end
+      given, taken = given + 1, taken + count_of(tickets[i])
+      handout.tickets[given] = tickets[i]
+      if goes_alone or bytes > CLAIM_BYTES then return handout, taken end
     end
-    if #tickets < count then break end
   end
-  return handout
+  return handout, taken
 end
 
 local function take_ready(pipe, limit, lease)
   Queue.wake_due(pipe)
-  local handout = hand_out(pipe, limit, lease.is_runner, function(taken, count)
-    return call('ZRANGE', pipe.ready, taken, taken + count - 1)
+  local handout, taken = hand_out(pipe, limit, lease.is_runner, function(given, wanted)
+    local most = math.min(wanted, Pipes.bite(pipe))
+    local tickets = call('ZRANGE', pipe.ready, given, given + most - 1)
+    local excess = Bundles.trim(tickets, wanted) - wanted
+    if excess > 0 then
+      local first, kept = sequence_of(tickets[#tickets]), count_of(tickets[#tickets]) - excess
+      Bundles.cut(pipe, pipe.ready, '', first + kept)
+      tickets[#tickets] = new_ticket(DEFAULT_PRIORITY, first, kept)
+    end
+    return tickets
   end)
-  if #handout.tickets > 0 then
-    local owned, owner = {}, string.format('%d', lease.number)
-    for i, ticket in ipairs(handout.tickets) do owned[2 * i - 1], owned[2 * i] = owner, ticket end
-    write('ZREMRANGEBYRANK', pipe.ready, 0, #handout.tickets - 1)
-    write_all('ZADD', pipe.in_flight, owned)
+  if taken > 0 then
+    Queue.take_off(pipe, lease, handout.tickets)
     lease.pipes[pipe.name] = true
   end
-  return handout
+  return handout, taken
 end
 
 function Claims.take(claim, lease)
@@ -66,8 +67,7 @@ function Claims.take(claim, lease)
     spent_until = math.max(spent_until, now - RATE_BURST_SECONDS)
     limit = math.min(limit, math.max(0, math.floor((now - spent_until) * claim.rate) + 1))
   end
-  local handout = take_ready(pipe, limit, lease)
-  local taken = #handout.tickets
+  local handout, taken = take_ready(pipe, limit, lease)
   if claim.rate and taken > 0 then
     spent_until = spent_until + taken / claim.rate
     write('HSET', pipe.state, 'rate_spent_until', string.format('%.17g', spent_until))
@@ -84,8 +84,8 @@ end
 -- Give once more the claim of a round whose answer was lost.
 function Claims.take_again(earlier, lease)
   local pipe, tickets = Pipes.open(earlier.pipe), earlier.tickets
-  local handout = hand_out(pipe, #tickets, lease.is_runner, function(taken, count)
-    return { unpack(tickets, taken + 1, taken + count) }
+  local handout = hand_out(pipe, count_all(tickets), lease.is_runner, function(given)
+    return { unpack(tickets, given + 1, math.min(#tickets, given + BITE)) }
   end)
   handout.ready_in = earlier.ready_in
   return handout

@@ -1,16 +1,14 @@
 -- One round of a runner or a receiver. See Exchange in requests.py.
 
-local function settle(settled, is_runner)
+local function settle(settled, lease)
   local pipe = Pipes.open(settled.pipe)
-  if #settled.done > 0 then
-    write_all('ZREM', pipe.in_flight, settled.done)
-    for _, id in ipairs(Queue.forget(pipe, settled.done)) do Groups.drop(id) end
-  end
+  for _, id in ipairs(Queue.finish(pipe, lease, settled.done)) do Groups.drop(id) end
   for _, left in ipairs(settled.left) do
-    if is_runner then Groups.count(left.group, -left.count) else Groups.discard(left.group) end
+    local id, count = unpack(left)
+    if lease.is_runner then Groups.count(id, -count) else Groups.discard(id) end
   end
-  Queue.put_back(pipe, settled.put_back)
-  Queue.bury(pipe, settled.dead)
+  Queue.put_back(pipe, lease, settled.put_back)
+  Queue.bury(pipe, lease, settled.dead)
 end
 
 local function add_tallies()
@@ -30,7 +28,7 @@ local function apply(lease)
   lease = lease or Leases.open(request.lease.id, request.lease.is_runner)
   for _, other in ipairs(expired) do Leases.close(other, other.is_runner) end
   Intake.store()
-  for _, settled in ipairs(request.settled) do settle(settled, lease.is_runner) end
+  for _, settled in ipairs(request.settled) do settle(settled, lease) end
   Groups.commit()
   local handouts = {}
   for i, claim in ipairs(request.claims) do handouts[i] = Claims.take(claim, lease) end

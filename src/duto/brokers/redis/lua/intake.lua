@@ -17,36 +17,42 @@ local function admitted_to(pipe_name)
   return admitted_by_pipe[pipe_name]
 end
 
--- Take a batch's envelopes from the request, leaving out duplicates and what has no room.
--- Returns how many were dealt with, and a {position, first id} for each duplicate.
+-- Take a batch's records from the request, leaving out duplicates and what has no room.
+-- Returns how many messages were dealt with, and a {position, first id} for each duplicate.
 function Intake.screen(batch, room)
-  local into, duplicates = admitted_to(batch.pipe), {}
-  local records, details, count = into.records, into.details, #into.records
-  for i, size in ipairs(batch.sizes) do
-    local envelope, detail = Blobs.take(size), batch.details[i]
-    local key = detail and detail.dedupe and dedupe_key(batch.pipe, detail.dedupe)
+  local into, dealt, duplicates = admitted_to(batch.pipe), 0, {}
+  for _, detail in ipairs(batch.details) do
+    local blob = Blobs.take(detail.size)
+    local key = detail.dedupe and dedupe_key(batch.pipe, detail.dedupe)
     local first_id = key and (first_ids[key] or call('GET', key))
     if first_id then
-      duplicates[#duplicates + 1] = { i - 1, first_id }
-    elseif count >= room then
-      return i - 1, duplicates
+      duplicates[#duplicates + 1] = { dealt, first_id }
+      dealt = dealt + 1
+    elseif room <= 0 then
+      break
     else
       if key then first_ids[key] = detail.id end
-      count = count + 1
-      records[count], details[count] = STAMP .. envelope, detail
+      local record, count = (detail.count and STAMP or STAMP_OF_ONE) .. blob, detail.count or 1
+      local fits = count <= room
+      if not fits then record, detail.count, count = Bundles.halves(record, room), room, room end
+      into.records[#into.records + 1], into.details[#into.details + 1] = record, detail
+      dealt, room = dealt + count, room - count
+      if not fits then break end
     end
   end
-  return #batch.sizes, duplicates
+  return dealt, duplicates
 end
 
 function Intake.skip(batch)
-  for _, size in ipairs(batch.sizes) do Blobs.take(size) end
+  for _, detail in ipairs(batch.details) do Blobs.take(detail.size) end
 end
 
 -- True if the message waits in a group, and is not to be queued.
 local function absorb(record, detail)
   if detail.part_of and Groups.park(detail.part_of, record) then return true end
-  for _, id in ipairs(detail.groups or {}) do Groups.count(id, 1) end
+  if detail.groups then
+    for _, id in ipairs(detail.groups) do Groups.count(id, 1) end
+  end
   return detail.opens_group
 end
 
@@ -55,13 +61,13 @@ function Intake.store()
   -- Batches are by pipe, so a part may come before the message that opens its group.
   for _, batch in ipairs(admitted) do
     for i, detail in ipairs(batch.details) do
-      if detail and detail.opens_group then Groups.open(batch.pipe, batch.records[i], detail) end
+      if detail.opens_group then Groups.open(batch.pipe, batch.records[i], detail) end
     end
   end
   for _, batch in ipairs(admitted) do
     local records, details, count = {}, {}, 0
     for i, detail in ipairs(batch.details) do
-      if not (detail and absorb(batch.records[i], detail)) then
+      if not absorb(batch.records[i], detail) then
         count = count + 1
         records[count], details[count] = batch.records[i], detail
       end

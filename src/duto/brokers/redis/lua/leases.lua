@@ -1,4 +1,4 @@
--- Leases. A message in flight has its lease's number as its score.
+-- Leases: opening, renewing, closing and finding those to recover.
 
 local Leases = {}
 
@@ -42,7 +42,7 @@ function Leases.last_claims(lease)
 end
 
 function Leases.close(lease, with_strike)
-  for name in pairs(lease.pipes) do Queue.release(Pipes.open(name), lease.number, with_strike) end
+  for name in pairs(lease.pipes) do Queue.release(Pipes.open(name), lease, with_strike) end
   write('ZREM', EXPIRIES, lease.id)
   for _, hash in ipairs({ LEASES, NOTES, LAST_CLAIMS }) do write('HDEL', hash, lease.id) end
 end

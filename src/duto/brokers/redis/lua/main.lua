@@ -21,6 +21,7 @@ local function check_permissions()
     { 'ZADD', STORE, '0', '' }, { 'ZREM', STORE, '' }, { 'ZREMRANGEBYRANK', STORE, '0', '0' },
     { 'ZRANGE', STORE, '0', '0' }, { 'ZRANGEBYLEX', STORE, '-', '+' }, { 'ZCARD', STORE },
     { 'ZRANGEBYSCORE', STORE, '0', '0' }, { 'ZLEXCOUNT', STORE, '-', '+' },
+    { 'ZREVRANGEBYLEX', STORE, '+', '-' },
     { 'XADD', STORE, '*', '', '' }, { 'XDEL', STORE, '0' }, { 'XLEN', STORE },
     { 'XRANGE', STORE, '-', '+' }, { 'XREVRANGE', STORE, '+', '-' },
   }) do

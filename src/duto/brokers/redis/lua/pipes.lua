@@ -1,18 +1,30 @@
 -- A pipe's keys, and the names of its messages.
 --
--- A ticket names a message within its pipe: a letter for the priority, then a sequence number.
--- Waiting messages are in sorted sets whose scores are all 0, so their members sort as text.
--- Each member, or "place", ends with the ticket.
+-- A ticket names a record, which is one message or a bundle of them: a letter for the priority,
+-- the first sequence number, then how many messages. Each state is a sorted set whose scores are
+-- all 0, so its members sort as text. Each member, or "place", ends with the ticket.
 
 local Pipes = {}
 
 local PIPES = prefix .. 'pipes'
-local TICKET_LENGTH = 14
-local STATES = { 'ready', 'delayed', 'held', 'in_flight', 'dead' }
-local HASHES = { 'state', 'messages', 'marks', 'keys', 'dues', 'calls', 'deaths' }
+local TICKET_LENGTH = 16
 
-local function new_ticket(priority, sequence)
-  return string.format('%c%013x', 104 - priority, sequence) -- "a" is priority 7, "h" is 0.
+local function new_ticket(priority, sequence, count)
+  return string.format('%c%013x%02x', 104 - priority, sequence, count) -- "a" is 7, "h" is 0.
+end
+
+local function sequence_of(ticket)
+  return tonumber(ticket:sub(2, -3), 16)
+end
+
+local function count_of(ticket)
+  return tonumber(ticket:sub(-2), 16)
+end
+
+local function count_all(tickets)
+  local count = 0
+  for i = 1, #tickets do count = count + count_of(tickets[i]) end
+  return count
 end
 
 local function ticket_at(place)
@@ -20,25 +32,54 @@ local function ticket_at(place)
 end
 
 local function place_by_arrival(ticket)
-  return ticket:sub(2) .. ticket
+  return ticket:sub(2, -3) .. ticket
 end
 
 local function place_by_due(ticket, due)
   return sortable(due) .. ticket
 end
 
+-- What the places of a lease's messages in flight start with.
+local function lead_of(lease)
+  return sortable(lease.number)
+end
+
 local function due_at(place)
   return tonumber(place:sub(1, -TICKET_LENGTH - 1), 16)
 end
 
--- Bounds the places in `delayed` whose time has come.
+-- Divides the places in `delayed` whose time has come from the others.
 local DUE_BY_NOW = '(' .. sortable(now_ms + 1)
-
--- A stored message is the MessagePack array [sent_at, envelope]. This is all but the envelope.
-local STAMP = '\146\203' .. struct.pack('>d', now)
 
 function Pipes.key(name, part)
   return prefix .. 'pipe:' .. name .. ':' .. part
+end
+
+local PARTS_OF_A_PIPE = {
+  'state', 'messages', 'ready', 'in_flight',
+  'delayed', 'held', 'dead', 'order', 'marks', 'keys', 'dues', 'calls', 'deaths',
+}
+
+-- Keys that only some messages need. Most pipes have none, which one command can tell.
+local function side_hashes(pipe)
+  return pipe.marks, pipe.keys, pipe.dues, pipe.calls, pipe.deaths
+end
+
+-- Returns how many records the pipe has.
+local function check_keys(pipe)
+  local placed = checked_size('ZCARD', pipe.ready) + checked_size('ZCARD', pipe.in_flight)
+  if call('EXISTS', pipe.delayed, pipe.held, pipe.dead, pipe.order, side_hashes(pipe)) > 0 then
+    for _, set in ipairs({ pipe.delayed, pipe.held, pipe.dead }) do
+      placed = placed + checked_size('ZCARD', set)
+    end
+    checked_size('ZCARD', pipe.order)
+    for _, hash in ipairs({ side_hashes(pipe) }) do checked_size('HLEN', hash) end
+  end
+  local has_state = checked_size('HLEN', pipe.state) > 0
+  if placed ~= checked_size('HLEN', pipe.messages) or (placed > 0 and not has_state) then
+    refuse('damaged', Pipes.key(pipe.name, '*'))
+  end
+  return placed
 end
 
 local opened = {}
@@ -47,21 +88,10 @@ local opened = {}
 function Pipes.open(name)
   if opened[name] then return opened[name] end
   local pipe, base = { name = name }, Pipes.key(name, '')
-  local placed, sizes = 0, {}
-  for _, state in ipairs(STATES) do
-    pipe[state] = base .. state
-    placed = placed + checked_size('ZCARD', pipe[state])
-  end
-  for _, hash in ipairs(HASHES) do
-    pipe[hash] = base .. hash
-    sizes[hash] = checked_size('HLEN', pipe[hash])
-  end
-  pipe.order = base .. 'order'
-  checked_size('ZCARD', pipe.order)
-  if placed ~= sizes.messages or (placed > 0 and sizes.state == 0) then
-    refuse('damaged', base .. '*')
-  end
-  local state = call('HMGET', pipe.state, 'sequence', 'largest', 'ordered')
+  for _, part in ipairs(PARTS_OF_A_PIPE) do pipe[part] = base .. part end
+  local placed = check_keys(pipe)
+  local state = call('HMGET', pipe.state, 'sequence', 'largest', 'ordered', 'size')
+  if placed == 0 and (tonumber(state[4]) or 0) > 0 then refuse('damaged', base .. '*') end
   pipe.is_listed = state[1] ~= false
   pipe.sequence = tonumber(state[1]) or 0
   pipe.largest = placed > 0 and tonumber(state[2]) or 1
@@ -81,18 +111,21 @@ function Pipes.use(name)
   return pipe
 end
 
--- How many messages can be fetched at once without going far past the size of a claim.
+-- How many records can be fetched at once without going far past the size of a claim.
 function Pipes.bite(pipe)
   return math.max(1, math.min(BITE, math.floor(CLAIM_BYTES / pipe.largest)))
 end
 
+-- Bundles hide how many messages are ready or in flight, so `state` counts all and the latter.
 function Pipes.depth(pipe)
-  local due = call('ZLEXCOUNT', pipe.delayed, '-', DUE_BY_NOW)
-  return {
-    ready = call('ZCARD', pipe.ready) + due,
+  local counts = call('HMGET', pipe.state, 'size', 'in_flight')
+  local depth = {
     held = call('ZCARD', pipe.held),
-    delayed = call('ZCARD', pipe.delayed) - due,
-    in_flight = call('ZCARD', pipe.in_flight),
+    delayed = call('ZLEXCOUNT', pipe.delayed, DUE_BY_NOW, '+'),
+    in_flight = tonumber(counts[2]) or 0,
     dead = call('ZCARD', pipe.dead),
   }
+  local others = depth.held + depth.delayed + depth.in_flight + depth.dead
+  depth.ready = (tonumber(counts[1]) or 0) - others
+  return depth
 end

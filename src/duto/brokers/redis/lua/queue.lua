@@ -3,7 +3,7 @@
 local Queue = {}
 
 local function due_after(delay)
-  return delay and delay > 0 and math.ceil((now + delay) * 1000) or nil
+  return delay > 0 and math.ceil((now + delay) * 1000) or nil
 end
 
 -- Make messages wait. `dues` has the millisecond for each ticket that is delayed.
@@ -30,23 +30,24 @@ function Queue.place(pipe, tickets, dues)
   has_news = has_news or #tickets > 0
 end
 
--- Store new messages. `details` is false for a plain one; see Details in requests.py.
+-- Store new records. See Details in requests.py.
 function Queue.add(pipe, records, details)
   local tickets, stored, keyed, calls, dues = {}, {}, {}, {}, {}
-  local sequence, largest = pipe.sequence, pipe.largest
+  local added = 0
   for i = 1, #records do
     local record, detail = records[i], details[i]
-    local ticket = new_ticket(detail and detail.priority or DEFAULT_PRIORITY, sequence + i)
+    local count = detail.count or 1
+    local ticket = new_ticket(detail.priority or DEFAULT_PRIORITY, pipe.sequence + added + 1, count)
+    added = added + count
     tickets[i], stored[2 * i - 1], stored[2 * i] = ticket, ticket, record
-    if #record > largest then largest = #record end
-    if detail then
-      dues[ticket] = due_after(detail.delay)
-      if detail.key then append_pair(keyed, ticket, detail.key) end
-      if detail.calls then append_pair(calls, ticket, detail.calls) end
-    end
+    if #record > pipe.largest then pipe.largest = #record end
+    if detail.delay then dues[ticket] = due_after(detail.delay) end
+    if detail.key then append_pair(keyed, ticket, detail.key) end
+    if detail.calls then append_pair(calls, ticket, detail.calls) end
   end
-  pipe.sequence, pipe.largest = sequence + #records, largest
-  write('HSET', pipe.state, 'sequence', pipe.sequence, 'largest', largest)
+  pipe.sequence = pipe.sequence + added
+  write('HSET', pipe.state, 'sequence', pipe.sequence, 'largest', pipe.largest)
+  write('HINCRBY', pipe.state, 'size', added)
   write_all('HSET', pipe.messages, stored)
   write_all('HSET', pipe.keys, keyed)
   write_all('HSET', pipe.calls, calls)
@@ -70,56 +71,99 @@ end
 -- Forget messages that have left their state. Returns the groups whose joins they called.
 function Queue.forget(pipe, tickets)
   local called = {}
-  if call('EXISTS', pipe.calls) == 1 then
+  if #tickets == 0 then return called end
+  write('HINCRBY', pipe.state, 'size', -count_all(tickets))
+  write_all('HDEL', pipe.messages, tickets)
+  if call('EXISTS', side_hashes(pipe)) > 0 then
     for _, group in ipairs(read_fields(pipe.calls, tickets)) do
       if group then called[#called + 1] = group end
     end
+    if pipe.is_ordered then Queue.unhold(pipe, Order.leave(pipe, tickets)) end
+    for _, hash in ipairs({ side_hashes(pipe) }) do
+      if call('EXISTS', hash) == 1 then write_all('HDEL', hash, tickets) end
+    end
   end
-  if pipe.is_ordered then Queue.unhold(pipe, Order.leave(pipe, tickets)) end
-  for _, hash in ipairs({ 'messages', 'marks', 'keys', 'dues', 'calls', 'deaths' }) do
-    if call('EXISTS', pipe[hash]) == 1 then write_all('HDEL', pipe[hash], tickets) end
-  end
-  has_news = has_news or #tickets > 0
+  has_news = true
   return called
 end
 
-function Queue.put_back(pipe, returns)
-  local tickets, marks, dues = {}, {}, {}
+-- Put the first ready records, which these tickets name, in flight.
+function Queue.take_off(pipe, lease, tickets)
+  local places, lead = {}, lead_of(lease)
+  for i = 1, #tickets do places[2 * i - 1], places[2 * i] = '0', lead .. tickets[i] end
+  write('ZREMRANGEBYRANK', pipe.ready, 0, #tickets - 1)
+  write_all('ZADD', pipe.in_flight, places)
+  write('HINCRBY', pipe.state, 'in_flight', count_all(tickets))
+end
+
+local function land(pipe, lead, tickets)
+  if #tickets == 0 then return end
+  local places = {}
+  for i = 1, #tickets do places[i] = lead .. tickets[i] end
+  write_all('ZREM', pipe.in_flight, places)
+  write('HINCRBY', pipe.state, 'in_flight', -count_all(tickets))
+end
+
+-- As `forget`, for messages in flight. See Receipts in requests.py.
+function Queue.finish(pipe, lease, done)
+  local lead = lead_of(lease)
+  local tickets = Bundles.cover(pipe, pipe.in_flight, lead, done.runs, done.tickets)
+  land(pipe, lead, tickets)
+  return Queue.forget(pipe, tickets)
+end
+
+function Queue.put_back(pipe, lease, returns)
+  local lead, tickets, marks, dues = lead_of(lease), {}, {}, {}
   for i, returned in ipairs(returns) do
-    tickets[i] = returned.ticket
-    dues[returned.ticket] = due_after(returned.delay)
-    append_pair(marks, returned.ticket, cmsgpack.pack(returned.marks))
+    local ticket = Bundles.single(pipe, pipe.in_flight, lead, returned.receipt)
+    tickets[i], dues[ticket] = ticket, due_after(returned.delay)
+    append_pair(marks, ticket, cmsgpack.pack(returned.marks))
   end
-  write_all('ZREM', pipe.in_flight, tickets)
+  land(pipe, lead, tickets)
   write_all('HSET', pipe.marks, marks)
   Queue.place(pipe, tickets, dues)
 end
 
-function Queue.bury(pipe, deaths)
-  for _, death in ipairs(deaths) do
-    local ticket = death.ticket
-    death.ticket, death.died_at = nil, now
-    write('ZREM', pipe.in_flight, ticket)
-    write('ZADD', pipe.dead, 0, place_by_arrival(ticket))
-    write('HSET', pipe.deaths, ticket, cmsgpack.pack(death))
+function Queue.bury(pipe, lease, deaths)
+  local lead, tickets = lead_of(lease), {}
+  for i, death in ipairs(deaths) do
+    tickets[i] = Bundles.single(pipe, pipe.in_flight, lead, death.receipt)
+    death.receipt, death.died_at = nil, now
+    write('ZADD', pipe.dead, 0, place_by_arrival(tickets[i]))
+    write('HSET', pipe.deaths, tickets[i], cmsgpack.pack(death))
     has_news = true
   end
+  land(pipe, lead, tickets)
+end
+
+local function held_by(pipe, lead)
+  local tickets = call('ZRANGEBYLEX', pipe.in_flight, '[' .. lead, '(' .. lead .. '~')
+  for i, place in ipairs(tickets) do tickets[i] = ticket_at(place) end
+  return tickets
+end
+
+local function strike(pipe, lead)
+  for _, ticket in ipairs(held_by(pipe, lead)) do
+    for offset = 1, count_of(ticket) - 1 do
+      Bundles.cut(pipe, pipe.in_flight, lead, sequence_of(ticket) + offset)
+    end
+  end
+  local tickets, struck = held_by(pipe, lead), {}
+  for i, packed in ipairs(read_fields(pipe.marks, tickets)) do
+    local marks = { attempts = 0, strikes = 0, alone = false }
+    if packed then marks = cmsgpack.unpack(packed) end
+    marks.strikes = marks.strikes + 1
+    append_pair(struck, tickets[i], cmsgpack.pack(marks))
+  end
+  write_all('HSET', pipe.marks, struck)
 end
 
 -- Take back all that a lease holds.
-function Queue.release(pipe, lease_number, with_strike)
-  local tickets = call('ZRANGEBYSCORE', pipe.in_flight, lease_number, lease_number)
-  write_all('ZREM', pipe.in_flight, tickets)
-  if with_strike then
-    local struck = {}
-    for i, packed in ipairs(read_fields(pipe.marks, tickets)) do
-      local marks = { attempts = 0, strikes = 0, alone = false }
-      if packed then marks = cmsgpack.unpack(packed) end
-      marks.strikes = marks.strikes + 1
-      append_pair(struck, tickets[i], cmsgpack.pack(marks))
-    end
-    write_all('HSET', pipe.marks, struck)
-  end
+function Queue.release(pipe, lease, with_strike)
+  local lead = lead_of(lease)
+  if with_strike then strike(pipe, lead) end
+  local tickets = held_by(pipe, lead)
+  land(pipe, lead, tickets)
   Queue.place(pipe, tickets, {})
 end
 
