@@ -1,0 +1,3 @@
+from duto.brokers.rabbitmq.queue import RabbitQueue
+
+__all__ = ["RabbitQueue"]

@@ -1,0 +1,50 @@
+"""All that lasts as long as one connection."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from duto.brokers.rabbitmq.clock import clock_offset
+from duto.brokers.rabbitmq.connection import Connection
+from duto.brokers.rabbitmq.gauge import Gauge
+from duto.brokers.rabbitmq.layout import Layout, holders_queue
+from duto.brokers.rabbitmq.publisher import Publication, Publisher
+from duto.brokers.rabbitmq.reader import Reader
+from duto.brokers.rabbitmq.registry import Registry
+from duto.brokers.rabbitmq.wire import new_properties
+from duto.envelope import Envelope, Outgoing
+
+CLOCK_SECONDS = 600.0
+
+
+class Session:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.layout = Layout(connection)
+        self.publisher = Publisher(connection, self.layout)
+        self.gauge = Gauge(self.layout)
+        self.registry = Registry(connection, self.layout, self.publisher)
+        self.unfinished: tuple[list[str], list[Publication]] | None = None
+        """A stalled send's ids and messages, so that its repeat does not double them."""
+        self._offset = 0.0
+        self._offset_until = 0.0
+
+    def now(self, concerning: Iterable[Envelope] = ()) -> float:
+        """Only a `ttl` depends on the time, so only then is the server asked for its own."""
+        if time.monotonic() >= self._offset_until and any(e.ttl is not None for e in concerning):
+            self._offset = clock_offset(self.connection)
+            self._offset_until = time.monotonic() + CLOCK_SECONDS
+        return time.time() + self._offset
+
+    def stamp(self, messages: Sequence[Outgoing]) -> list[Publication]:
+        now = self.now(message.envelope for message in messages)
+        for message in messages:
+            message.envelope.sent_at = now
+        return [
+            Publication(m.pipe, m.envelope.body, new_properties(m.envelope), m.delay)
+            for m in messages
+        ]
+
+    def reader(self, pipe: str, queue: str) -> Reader:
+        """For one of a pipe's queues. What it holds keeps the pipe from looking finished."""
+        self.layout.ensure_helpers(pipe)
+        return Reader(self.connection, queue, holders_queue(pipe))
