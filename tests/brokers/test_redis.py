@@ -85,7 +85,7 @@ def url_of(server, login="", rest=""):
 
 
 def contents(admin):
-    return {key: admin.dump(key) for key in admin.keys()}
+    return {key: admin.dump(key) for key in admin.scan_iter()}
 
 
 def hop(runner, claimed, **steps):
@@ -216,9 +216,11 @@ def test_namespaces_and_databases_stay_apart(server, admin, connect):
 
 def test_cluster_mode_is_refused(start, connect):
     server = start(cluster_enabled="yes", cluster_port=free_port())
-    for database in ("/0", "/1"):
-        with pytest.raises(UsageError, match="cluster mode"):
-            connect(url_of(server, rest=database)).send([message("a")])
+    with pytest.raises(UsageError, match="cluster mode"):
+        connect(url_of(server)).send([message("a")])
+    # A Valkey 9 cluster may have several databases, so it faults only the number.
+    with pytest.raises(UsageError, match=r"cluster mode|no database of that number"):
+        connect(url_of(server, rest="/1")).send([message("a")])
 
 
 @pytest.mark.parametrize(
@@ -286,6 +288,19 @@ def test_an_evicted_key_is_reported(broker, runner, admin, part):
         runner.claim()
     admin.delete(*admin.keys("duto:pipe:in:*"))
     assert texts(Holder(broker).claim(outputs=[message("b")])) == ["b"]
+
+
+@pytest.mark.parametrize("evicted", [["groups"], ["parts"], ["groups", "parts"]])
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_an_evicted_group_stops_a_round_before_it_writes(runner, admin, evicted, is_whole):
+    parts = runner.claim(pipe="work", outputs=split(2))
+    arrived = parts if is_whole else parts[:1]
+    runner.finish(arrived, [Outgoing("join", part.envelope) for part in arrived], "work")
+    admin.delete(*(f"duto:{key}" for key in evicted))
+    before = contents(admin)
+    with pytest.raises(BrokerError, match=r"duto:groups.* evicted or deleted"):
+        runner.claim(pipe="join", outputs=[message("a")])
+    assert contents(admin) == before
 
 
 def lasting_keys(admin):
@@ -565,6 +580,25 @@ def test_work_goes_on_after_a_kill_and_a_script_flush(server, broker, runner, ad
     runner.broker.changed()
     broker.send([message("c")])
     eventually(runner.broker.changed)
+
+
+def test_kills_in_the_midst_of_hops_lose_and_double_nothing(server, broker, runner):
+    sent = [str(n) for n in range(3000)]
+    broker.send([message(text) for text in sent])
+    claimed = runner.claim(50)
+    with ThreadPoolExecutor(1) as killer:
+        while claimed:
+            round = hop(runner, claimed, claims=[Claim("in", 50)])
+            killing = killer.submit(server.kill) if round.number % 10 == 0 else None
+            try:
+                reply = runner.broker.exchange(round)
+            except BrokerUnavailable:
+                reply = None
+            if killing:
+                killing.result()
+                server.start()
+            claimed = (reply or runner.broker.exchange(round)).claimed.get("in")
+    assert (depth(broker), texts(broker.peek("out"))) == (Depth(), sent)
 
 
 def test_a_lease_ends_if_the_server_has_lost_commits(start, connect):

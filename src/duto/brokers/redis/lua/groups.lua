@@ -3,12 +3,12 @@
 
 local Groups = {}
 
-local GROUPS, PARTS, OPEN_GROUPS = prefix .. 'groups', prefix .. 'parts', prefix .. 'open_groups'
+local PARTS, OPEN_GROUPS = prefix .. 'parts', prefix .. 'open_groups'
 
 -- A group is read once and written once in a command, however many of its parts move.
 local loaded, touched, is_touched = {}, {}, {}
 
--- Number 0 is the message that waits to call the join.
+-- Number 0 is the message that waits to call the join. It is empty once that is queued.
 local function part_field(id, number)
   return string.format('%d ', number) .. id
 end
@@ -44,13 +44,15 @@ end
 local function close(id, group)
   group.is_open = false
   write('ZREM', OPEN_GROUPS, place_by_age(id, group))
-  write('HDEL', PARTS, part_field(id, 0))
+  write('HSET', PARTS, part_field(id, 0), '')
 end
 
 function Groups.check()
-  checked_size('HLEN', GROUPS)
-  checked_size('HLEN', PARTS)
-  checked_size('ZCARD', OPEN_GROUPS)
+  local has_groups, has_parts = checked_size('HLEN', GROUPS) > 0, checked_size('HLEN', PARTS) > 0
+  local has_open = checked_size('ZCARD', OPEN_GROUPS) > 0
+  if has_groups ~= has_parts or (has_open and not has_groups) then
+    refuse('damaged', GROUPS .. ', ' .. PARTS .. ' and ' .. OPEN_GROUPS)
+  end
 end
 
 function Groups.open(pipe_name, record, detail)
@@ -83,6 +85,7 @@ end
 
 function Groups.drop(id)
   write_all('HDEL', PARTS, part_fields(id, find(id)))
+  write('HDEL', PARTS, part_field(id, 0))
   write('HDEL', GROUPS, id)
   loaded[id] = false
 end

@@ -6,7 +6,7 @@
 
 local Pipes = {}
 
-local PIPES = prefix .. 'pipes'
+local PIPES, GROUPS = prefix .. 'pipes', prefix .. 'groups'
 local TICKET_LENGTH = 16
 
 local function new_ticket(priority, sequence, count)
@@ -74,6 +74,9 @@ local function check_keys(pipe)
     end
     checked_size('ZCARD', pipe.order)
     for _, hash in ipairs({ side_hashes(pipe) }) do checked_size('HLEN', hash) end
+    if call('EXISTS', pipe.calls) > call('EXISTS', GROUPS) then
+      refuse('damaged', GROUPS .. ' and ' .. Pipes.key(pipe.name, '*'))
+    end
   end
   local has_state = checked_size('HLEN', pipe.state) > 0
   if placed ~= checked_size('HLEN', pipe.messages) or (placed > 0 and not has_state) then
