@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec import Struct
 
-from duto.brokers.records import Delivery, Depth, Reply
+from duto.brokers.records import DeadLetter, Delivery, Depth, Reply
 from duto.envelope import Envelope, Outgoing
 
 Position = tuple[float, int]
@@ -21,18 +21,49 @@ class Cause(Struct, gc=False):
     died_at: float
 
 
-class Facts(Struct, array_like=True, gc=False):
-    """What the server knows of a message beside its envelope, which it cannot read or alter."""
-
-    pipe: str
-    seq: int
-    sent_at: float
+class Marks(Struct, gc=False):
     attempts: int
     strikes: int
     alone: bool
     revived: bool
-    death: Cause | None
-    parts_sent_at: list[float] | None
+    death: Cause | None = None
+    parts_sent_at: list[float] | None = None
+
+
+class Facts(Struct):
+    """What the server knows of messages beside their envelopes, which it cannot read or alter."""
+
+    pipes: list[str] = []
+    seqs: list[int] = []
+    sent_at: list[float] = []
+    marks: dict[int, Marks] = {}
+
+    def deliveries(self, payload: bytes) -> Iterator[Delivery]:
+        count = len(self.seqs) + sum(len(m.parts_sent_at or ()) for m in self.marks.values())
+        # MessagePack values end to end lack only a header to be an array.
+        envelopes = iter(_unpack_all(_ARRAY_32 + count.to_bytes(4) + payload))
+        for seq, sent_at in zip(self.seqs, self.sent_at, strict=True):
+            envelope = _stamped(next(envelopes), sent_at)
+            if (marks := self.marks.get(seq)) is None:
+                yield Delivery(seq, envelope)
+                continue
+            if marks.revived:
+                envelope.ttl = None
+            delivery = Delivery(seq, envelope, marks.attempts, marks.strikes, marks.alone)
+            if marks.parts_sent_at is not None:
+                delivery.parts = [_stamped(next(envelopes), at) for at in marks.parts_sent_at]
+            yield delivery
+
+    def dead_letters(self, payload: bytes) -> Iterator[DeadLetter]:
+        for seq, delivery in zip(self.seqs, self.deliveries(payload), strict=True):
+            if death := self.marks[seq].death:
+                yield DeadLetter(
+                    delivery.envelope,
+                    delivery.attempts,
+                    death.error,
+                    death.traceback,
+                    death.died_at,
+                )
 
 
 class Sent(Struct):
@@ -50,7 +81,7 @@ class Sent(Struct):
 
 
 class Page(Struct):
-    facts: list[Facts]
+    facts: Facts
     next: Position | None
 
 
@@ -61,30 +92,17 @@ class Swept(Struct):
 
 class Exchanged(Struct):
     now: float
-    facts: list[Facts]
+    facts: Facts
     depths: dict[str, Depth]
     ready_in: dict[str, float]
 
     def reply(self, payload: bytes) -> Reply:
         claimed: dict[str, list[Delivery]] = {}
-        for facts, delivery in deliveries(self.facts, payload):
-            claimed.setdefault(facts.pipe, []).append(delivery)
+        for pipe, delivery in zip(self.facts.pipes, self.facts.deliveries(payload), strict=True):
+            claimed.setdefault(pipe, []).append(delivery)
         return Reply(now=self.now, claimed=claimed, depths=self.depths, ready_in=self.ready_in)
 
 
-def deliveries(described: list[Facts], payload: bytes) -> Iterator[tuple[Facts, Delivery]]:
-    count = len(described) + sum(len(f.parts_sent_at) for f in described if f.parts_sent_at)
-    # MessagePack values end to end lack only a header to be an array.
-    envelopes = iter(_unpack_all(_ARRAY_32 + count.to_bytes(4) + payload))
-    for facts in described:
-        envelope = next(envelopes)
-        envelope.sent_at = facts.sent_at
-        if facts.revived:
-            envelope.ttl = None
-        delivery = Delivery(facts.seq, envelope, facts.attempts, facts.strikes, facts.alone)
-        if facts.parts_sent_at is not None:
-            delivery.parts = []
-            for sent_at in facts.parts_sent_at:
-                delivery.parts.append(part := next(envelopes))
-                part.sent_at = sent_at
-        yield facts, delivery
+def _stamped(envelope: Envelope, sent_at: float) -> Envelope:
+    envelope.sent_at = sent_at
+    return envelope

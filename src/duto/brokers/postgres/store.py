@@ -10,14 +10,13 @@ from psycopg.rows import tuple_row
 
 from duto.brokers.interface import Store
 from duto.brokers.postgres import address, faults
-from duto.brokers.postgres.replies import Exchanged, Facts, Page, Sent, Swept, deliveries
+from duto.brokers.postgres.replies import Exchanged, Facts, Page, Sent, Swept
 from duto.brokers.postgres.requests import Request
 from duto.brokers.postgres.session import Session
 from duto.brokers.postgres.vacuum import Vacuum
 from duto.brokers.records import (
     CLAIM_BYTES,
     DeadLetter,
-    Delivery,
     Depth,
     Group,
     OpenGroups,
@@ -115,7 +114,7 @@ class PostgresStore(Store):
         if round.last:
             self._session.is_listening = False
         elif round.lease.is_runner:
-            self._vacuum.note_claims(len(exchanged.facts))
+            self._vacuum.note_claims(len(exchanged.facts.seqs))
         return exchanged.reply(payload)
 
     def changed(self) -> bool:
@@ -129,20 +128,19 @@ class PostgresStore(Store):
     def peek(self, pipe: str) -> Iterator[Envelope]:
         self._admit_all(pipe)
         for state in ("ready", "delayed", "held"):
-            yield from (delivery.envelope for _, delivery in self._read(pipe, state))
+            for facts, payload in self._pages(pipe, state):
+                yield from (delivery.envelope for delivery in facts.deliveries(payload))
 
     def dead_letters(self, pipe: str) -> Iterator[DeadLetter]:
-        for facts, delivery in self._read(pipe, "dead"):
-            assert facts.death is not None
-            cause = msgspec.structs.astuple(facts.death)
-            yield DeadLetter(delivery.envelope, delivery.attempts, *cause)
+        for facts, payload in self._pages(pipe, "dead"):
+            yield from facts.dead_letters(payload)
 
-    def _read(self, pipe: str, state: str) -> Iterator[tuple[Facts, Delivery]]:
+    def _pages(self, pipe: str, state: str) -> Iterator[tuple[Facts, bytes]]:
         request: dict[str, object] = {"pipe": pipe, "state": state}
         while True:
             reply, payload = self._session.call("read", request)
             page = msgspec.json.decode(reply, type=Page)
-            yield from deliveries(page.facts, payload)
+            yield page.facts, payload
             if page.next is None:
                 return
             request["after"] = page.next

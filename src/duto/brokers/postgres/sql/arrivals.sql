@@ -2,7 +2,7 @@
 -- It only inserts rows, so that no runner ever waits for it. What depends on other messages, a
 -- turn or a dedupe key, is decided by whoever next reads the pipe after the commit.
 
--- Returns the ids, or null if this is not the store that the caller means.
+-- Returns an outcome like that of `add`, or null if this is not the store that the caller means.
 CREATE OR REPLACE FUNCTION arrive(_request jsonb, _bodies bytea) RETURNS jsonb LANGUAGE plpgsql
 SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
 DECLARE

@@ -3,7 +3,7 @@
 -- A queue swings between empty and huge faster than statistics follow, and a plan made for an
 -- empty table reads all of it. So each statement is left one good plan, whatever they say.
 CREATE OR REPLACE FUNCTION dispatch(
-    _operation text, _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
+    _operation text, _request jsonb, _bodies bytea, OUT reply text, OUT payload bytea
 ) LANGUAGE plpgsql
 SET search_path FROM CURRENT
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off

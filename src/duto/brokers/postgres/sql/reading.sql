@@ -1,16 +1,24 @@
 -- Looking at messages. A STABLE function sees one snapshot throughout.
 
--- A row of facts for each message, and the envelopes end to end, a join's parts after its own.
-CREATE OR REPLACE FUNCTION describe(_rows tid[], OUT facts jsonb, OUT envelopes bytea)
+-- Facts about the messages, and their envelopes end to end, a join's parts after its own.
+-- By column, with marks only for those that have any, as JSON by row is slow to build.
+CREATE OR REPLACE FUNCTION describe(_rows tid[], OUT facts json, OUT envelopes bytea)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    SELECT coalesce(jsonb_agg(fact), '[]'), string_agg(envelope, '') INTO facts, envelopes FROM (
+    SELECT
+        json_strip_nulls(json_build_object(
+            'pipes', array_agg(pipe), 'seqs', array_agg(seq), 'sent_at', array_agg(sent_at),
+            'marks', json_object_agg(seq, marks) FILTER (WHERE marks IS NOT NULL))),
+        string_agg(envelope, '')
+    INTO facts, envelopes FROM (
         SELECT
-            jsonb_build_array(
-                pipe, seq, sent_at, attempts, strikes, alone, revived, death,
-                CASE WHEN has_parts THEN ARRAY(
+            pipe, seq, sent_at,
+            CASE WHEN attempts > 0 OR strikes > 0 OR alone OR revived OR has_parts OR state = 'dead'
+            THEN json_build_object(
+                'attempts', attempts, 'strikes', strikes, 'alone', alone, 'revived', revived,
+                'death', death, 'parts_sent_at', CASE WHEN has_parts THEN ARRAY(
                     SELECT sent_at FROM parts WHERE group_id = id ORDER BY path, number) END
-            ) AS fact,
+            ) END AS marks,
             CASE WHEN has_parts THEN envelope || (
                 SELECT coalesce(string_agg(envelope, '' ORDER BY path, number), '')
                 FROM parts WHERE group_id = id
@@ -86,10 +94,10 @@ END $$;
 
 -- Of the delayed messages, only those that are due.
 CREATE OR REPLACE FUNCTION do_read(
-    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
+    _request jsonb, _bodies bytea, OUT reply json, OUT payload bytea
 ) LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    SELECT jsonb_build_object('facts', facts, 'next', next), envelopes INTO reply, payload
+    SELECT json_build_object('facts', facts, 'next', next), envelopes INTO reply, payload
     FROM page(_request, CASE _request ->> 'state' WHEN 'delayed' THEN clock() ELSE 'inf' END),
         describe(row_ids);
 END $$;

@@ -43,7 +43,8 @@ DECLARE
 BEGIN
     PERFORM take_locks('{}', pipes_with_groups() || _pipe);
     SELECT * INTO _rows, _next FROM page(_request, 'inf');
-    _rows := ARRAY(SELECT ctid FROM messages WHERE ctid = ANY (_rows) AND coalesce(_ids ? id, true));
+    _rows := ARRAY(
+        SELECT ctid FROM messages WHERE ctid = ANY (_rows) AND coalesce(_ids ? id, true));
     IF (_request -> 'revive')::boolean THEN
         UPDATE messages SET
             state = waiting_state(has_turn, NULL), place = waiting_place(has_turn, NULL, rank),

@@ -49,7 +49,7 @@ END $$;
 
 -- Replies null if the lease is lost.
 CREATE OR REPLACE FUNCTION do_exchange(
-    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
+    _request jsonb, _bodies bytea, OUT reply json, OUT payload bytea
 ) LANGUAGE plpgsql AS $$
 DECLARE
     _round bigint := _request -> 'number';
@@ -58,7 +58,7 @@ DECLARE
     _is_new boolean := _round > _lease.round;
     _rows tid[];
     _ready_in jsonb := '{}';
-    _facts jsonb;
+    _facts json;
     _depths jsonb;
 BEGIN
     IF _lease.id IS NULL THEN
@@ -92,6 +92,6 @@ BEGIN
         expires_at = clock() + (_request -> 'lease' -> 'seconds')::float8,
         note = coalesce(CASE WHEN _is_new THEN slice(_bodies, _request -> 'note') END, note)
     WHERE id = _lease.id;
-    reply := jsonb_build_object(
+    reply := json_build_object(
         'now', clock(), 'facts', _facts, 'depths', _depths, 'ready_in', _ready_in);
 END $$;
