@@ -127,30 +127,35 @@ class Postgres(Daemon):
             **settings,
         }
 
+    def tool(self, name):
+        """A program of the server's own version."""
+        return Path(find_binary("postgres", "postgresql")).resolve().with_name(name)
+
     def start(self):
-        postgres = Path(find_binary("postgres", "postgresql")).resolve()
         data = self.folder / "data"
         if not data.exists():
             made = self.spawn(
-                postgres.with_name("initdb"),
+                self.tool("initdb"),
                 *("--pgdata", data, "--encoding=UTF8", "--locale=C", "--no-sync"),
                 *("--auth=scram-sha-256", "--username", USER),
                 *("--pwfile", self.write("password", PASSWORD)),
             )
             assert made.wait() == 0, self.log
-        self.serve(postgres, "-D", data, *(f"--{k}={v}" for k, v in self.settings.items()))
+        settings = [f"--{name}={value}" for name, value in self.settings.items()]
+        self.serve(self.tool("postgres"), "-D", data, *settings)
 
     def sql(self, statement, *arguments):
         """Run a statement as the superuser, and give its rows."""
         with psycopg.connect(self.url(), autocommit=True) as connection:
             cursor = connection.execute(statement, arguments or None)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
 
 class PgBouncer(Daemon):
     """Transaction pooling in front of a server, with fewer connections to it than clients."""
 
     stop_signal = signal.SIGTERM
+    pool_size = 3
 
     def __init__(self, folder, server):
         super().__init__(folder)
@@ -163,6 +168,7 @@ class PgBouncer(Daemon):
             f"[databases]\npostgres = host=127.0.0.1 port={self._server.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\n"
             f"unix_socket_dir =\nauth_type = scram-sha-256\nauth_file = {users}\n"
-            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n",
+            f"pool_mode = transaction\ndefault_pool_size = {self.pool_size}\n"
+            "server_round_robin = 1\n",
         )
         self.serve(find_binary("pgbouncer", "pgbouncer"), settings)

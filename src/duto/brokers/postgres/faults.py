@@ -62,6 +62,11 @@ def explain_for_caller(error: psycopg.Error, address: Address) -> DutoError:
     if isinstance(error, errors.InvalidSchemaName | errors.UndefinedFunction):
         return wrong_database(address)
     cause = _cause(error.diag.message_primary or str(error))
+    if isinstance(error, errors.InsufficientPrivilege):
+        return UsageError(
+            f"Cannot send on the given connection: {cause}. Its user needs USAGE on the schema "
+            f"{address.namespace!r}, SELECT and INSERT on its table messages, and SELECT on seen."
+        )
     return BrokerError(f"Cannot send on the given connection: {cause}. Roll its transaction back.")
 
 

@@ -51,7 +51,7 @@ class Session:
         self._schema = sql.Identifier(address.namespace)
         self._call = self._qualify("CALL {schema}.call(%s, %s, %b, NULL, NULL)")
         self._connection: _Connection | None = None
-        self._announced: list[psycopg.Notify] = []
+        self._announced: set[tuple[int, str]] = set()
         self.is_listening = False
 
     def call(self, operation: str, request: object, bodies: bytes = b"") -> tuple[str, bytes]:
@@ -96,11 +96,10 @@ class Session:
         except psycopg.OperationalError:
             self.close()
             return set()
-        pipes = {notice.payload for notice in self._announced if notice.pid != own}
-        self._announced.clear()
         while notice := wire.notifies():
-            if notice.be_pid != own:
-                pipes.add(notice.extra.decode())
+            self._announced.add((notice.be_pid, notice.extra.decode()))
+        pipes = {pipe for sender, pipe in self._announced if sender != own}
+        self._announced.clear()
         return pipes
 
     def close(self) -> None:
@@ -135,5 +134,7 @@ class Session:
             raise faults.explain_refusal(error, self._address) from None
         except UnicodeError as error:
             raise faults.bad_host(self._address) from error
-        connection.add_notify_handler(self._announced.append)
+        # For those that come in the middle of a call.
+        announced = self._announced
+        connection.add_notify_handler(lambda notice: announced.add((notice.pid, notice.payload)))
         return connection
