@@ -23,6 +23,8 @@ class RecordedFilter(Struct):
 class RunnerNote(Struct):
     """What a live runner says of itself."""
 
+    id: str
+    """As in its samples."""
     pipeline: str
     host: str
     pid: int
@@ -104,7 +106,7 @@ class Catalog:
         )
 
 
-def live_runners(broker: Queue) -> dict[str, RunnerNote]:
-    """By lease id. A plain queue knows of none."""
-    notes = broker.runners() if isinstance(broker, Store) else {}
-    return {id: msgspec.json.decode(note, type=RunnerNote) for id, note in notes.items()}
+def live_runners(broker: Queue) -> list[RunnerNote]:
+    """A plain queue knows of none."""
+    notes = broker.runners().values() if isinstance(broker, Store) else ()
+    return [msgspec.json.decode(note, type=RunnerNote) for note in notes]

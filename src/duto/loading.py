@@ -42,6 +42,11 @@ def _guarded(what: str) -> Iterator[None]:
         _importing.pop()
 
 
+def import_path() -> list[str]:
+    """This process's, for another to use."""
+    return [str(Path(entry).absolute()) for entry in sys.path]
+
+
 def import_file(path: Path) -> ModuleType:
     """Import a script as Python would run it: with its neighbours importable."""
     path = path.absolute()
@@ -79,7 +84,7 @@ def load(ref: CodeRef, filter_name: str) -> Any:
     module = import_file(Path(ref.file)) if ref.file else import_module(ref.module)
     try:
         found = reduce(getattr, ref.attribute.split("."), module)
-        return vars(found)["_code"][filter_name] if ref.through_pipeline else found
+        return vars(found)["_declared"].code[filter_name] if ref.through_pipeline else found
     except (AttributeError, KeyError):
         raise not_importable(filter_name) from None
 
@@ -88,10 +93,7 @@ def locate(code: Any, pipeline: object, filter_name: str) -> CodeRef:
     """How a new process can find a filter: by its own name, or through its pipeline's."""
     home = sys.modules.get(getattr(code, "__module__", ""))
     path = getattr(code, "__qualname__", "")
-    if (
-        home
-        and reduce(lambda owner, name: getattr(owner, name, None), path.split("."), home) is code
-    ):
+    if home and _attribute(home, path) is code:
         return _reference(home, path, filter_name, through_pipeline=False)
     # A script comes last, since it may have only imported the pipeline.
     for module in sorted(sys.modules.values(), key=lambda m: m is sys.modules["__main__"]):
@@ -99,6 +101,12 @@ def locate(code: Any, pipeline: object, filter_name: str) -> CodeRef:
             if value is pipeline:
                 return _reference(module, name, filter_name, through_pipeline=True)
     raise not_importable(filter_name)
+
+
+def _attribute(owner: Any, dotted: str) -> Any:
+    for name in dotted.split("."):
+        owner = getattr(owner, name, None)
+    return owner
 
 
 def _reference(module: ModuleType, path: str, filter_name: str, through_pipeline: bool) -> CodeRef:

@@ -79,7 +79,7 @@ def _check_headers(headers: object) -> None:
         )
 
 
-def delivered(envelope: Envelope, body: T, attempt: int = 1) -> Message[T]:
+def delivered(envelope: Envelope, body: Any, attempt: int = 1) -> Message[Any]:
     return Message(
         body,
         key=envelope.key,

@@ -92,9 +92,10 @@ class Plan(Struct, kw_only=True):
         return self.pipes[pipe].url or self.url
 
 
-class RunOptions(Struct, kw_only=True):
+class RunOptions(Struct):
     drain: bool = False
     only: list[str] = []
     workers: int | None = None
     lease: float = DEFAULT_LEASE_SECONDS
     grace: float = DEFAULT_GRACE_SECONDS
+    log_format: str = "text"

@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ _SQLITE = _Driver("sqlite", "SqliteStore")
 _POSTGRES = _Driver("postgres", "PostgresStore", "postgres")
 _REDIS = _Driver("redis", "RedisStore", "redis")
 _RABBITMQ = _Driver("rabbitmq", "RabbitQueue", "rabbitmq")
+_AZURE = _Driver("azure", "AzureQueue", "azure")
+_MSMQ = _Driver("msmq", "MsmqQueue", "msmq")
 _DRIVERS = {
     "sqlite": _SQLITE,
     "postgresql": _POSTGRES,
@@ -32,6 +35,8 @@ _DRIVERS = {
     "rediss": _REDIS,
     "amqp": _RABBITMQ,
     "amqps": _RABBITMQ,
+    "azurequeue": _AZURE,
+    "msmq": _MSMQ,
 }
 
 
@@ -78,6 +83,7 @@ def open_broker(url: str, *, create: bool = True) -> Queue:
     return broker_class(url)(url, create=create)
 
 
+@cache
 def traits_of(url: str) -> Traits:
     broker = broker_class(url)
     return Traits(broker.title, frozenset(map(str, broker.features)), broker.max_body_bytes)

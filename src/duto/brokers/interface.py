@@ -60,7 +60,8 @@ class Queue(ABC):
         """Durably add messages, all for one pipe, and return their ids.
 
         With a `capacity`, add only the leading ones that fit. A duplicate needs no room, stores
-        nothing and gives the first's id. Stamps each `envelope.sent_at`.
+        nothing and gives the first's id. Stamps each `envelope.sent_at`. After `BrokerUnavailable`
+        the caller repeats the same call, which a store then applies only once.
         """
 
     def send_within(self, connection: object, messages: Sequence[Outgoing]) -> list[str]:

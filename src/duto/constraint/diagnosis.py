@@ -34,6 +34,16 @@ class Diagnosis:
         is_better = self.predict(best) > 1.03 * self.predict(model.workers)
         return best if is_better else model.workers
 
+    def next_bound(self, workers: Mapping[str, int]) -> Bound | None:
+        """What would limit the flow if the cause did not."""
+        cause = self.cause
+        others = [
+            bound
+            for bound in self.model.bounds(workers)
+            if bound.pipe != cause.pipe or Limit.WORKERS is cause.limit is not bound.limit
+        ]
+        return others[0] if others else None
+
     def predict(self, workers: Mapping[str, int]) -> float:
         capacity = self.model.throughput(workers)
         return min(capacity, self.throughput) if self.cause.limit is Limit.INPUT else capacity

@@ -39,7 +39,7 @@ class Model:
     def __init__(self, observation: Observation, sources: Iterable[str]) -> None:
         self.observation = observation
         self.filters = observation.filters
-        self.visits = self._visits(list(sources))
+        self.visits = self.visits_from(list(sources))
         self.profiles: dict[str, Profile] = {
             pipe: profile for pipe in self.visits if (profile := self.filters[pipe].profile)
         }
@@ -130,7 +130,7 @@ class Model:
             if reader is None or not reader.has_work:
                 yield observed.rate, Limit.OUTPUT
 
-    def _visits(self, sources: list[str]) -> dict[str, float]:
+    def visits_from(self, sources: list[str]) -> dict[str, float]:
         """How many messages each filter handles for one that enters."""
         weights = {pipe: self.filters[pipe].rate or 1.0 for pipe in sources}
         entering = {pipe: weight / sum(weights.values()) for pipe, weight in weights.items()}

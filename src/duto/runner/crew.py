@@ -8,6 +8,7 @@ from typing import Protocol
 from duto.errors import UsageError
 from duto.loading import CodeError
 from duto.plan import FilterSpec
+from duto.policy import Failure, Verdict
 from duto.runner.mailbox import Mailbox
 from duto.runner.process import Errand, WorkerProcess
 from duto.system.resources import Usage
@@ -15,11 +16,9 @@ from duto.text import printable
 from duto.worker.hop import timeout_error
 from duto.worker.protocol import (
     Assignment,
-    Failure,
     Finished,
     Outcome,
     Ready,
-    Verdict,
     unpack_outcomes,
 )
 

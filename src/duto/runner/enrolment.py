@@ -25,7 +25,7 @@ class Neighbourhood(NamedTuple):
 
 def look_around(broker: Queue) -> Neighbourhood:
     catalog = Catalog(broker)
-    return Neighbourhood(catalog.paused, catalog.scaled, list(live_runners(broker).values()))
+    return Neighbourhood(catalog.paused, catalog.scaled, live_runners(broker))
 
 
 def enrol(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> None:

@@ -9,11 +9,11 @@ from functools import partial
 from duto.brokers.records import Death, Delivery, Lease, Parcel, PutBack, Tally
 from duto.envelope import Outgoing
 from duto.plan import FilterSpec
+from duto.policy import Failure, Verdict, after_failure
 from duto.runner.link import Link
 from duto.runner.meter import Meter
-from duto.runner.policy import after_failure
 from duto.text import duration, one_line, printable
-from duto.worker.protocol import Failure, Outcome, Verdict
+from duto.worker.protocol import Outcome
 
 log = logging.getLogger("duto")
 

@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +17,7 @@ from duto.brokers.interface import Feature, Store
 from duto.brokers.records import Depth
 from duto.catalog import RunnerNote
 from duto.constraint.samples import BACKLOG_LIMIT, Sample
+from duto.loading import import_path
 from duto.plan import FilterSpec, Plan, RunOptions
 from duto.runner.backpressure import BackPressure
 from duto.runner.drain import Drain
@@ -116,9 +116,7 @@ class Runner:
         destination.capacities |= self._back_pressure.guards[spec.pipe]
         meter = Meter(spec)
         ledger = Ledger(spec, source, destination, self._home, meter)
-        assignment = Assignment(
-            plan, spec.name, [str(Path(entry).absolute()) for entry in sys.path]
-        )
+        assignment = Assignment(plan, spec.name, import_path(), self._options.log_format)
         station = Station(spec, assignment, self._mailbox, ledger, meter, self._back_pressure.room)
         source.readers[spec.pipe] = station
         return station
@@ -198,7 +196,9 @@ class Runner:
 
     def _update_notes(self) -> None:
         workers = {pipe: len(station.crew.staff) for pipe, station in self._stations.items()}
-        note = RunnerNote(self._plan.name, socket.gethostname(), os.getpid(), workers)
+        note = RunnerNote(
+            self._scaling.id, self._plan.name, socket.gethostname(), os.getpid(), workers
+        )
         for link in self._links.values():
             link.note = msgspec.json.encode(note)
 

@@ -9,12 +9,12 @@ from itertools import count
 from duto.brokers.records import CLAIM_BYTES, Claim, Delivery, Depth, Reply
 from duto.constraint.samples import Activity, FilterSample
 from duto.plan import FilterSpec
+from duto.policy import ISOLATING_STRIKES, unfit_to_run
 from duto.runner.crew import Crew
 from duto.runner.ledger import Ledger
 from duto.runner.link import MAX_CLAIM
 from duto.runner.mailbox import Mailbox
 from duto.runner.meter import Meter
-from duto.runner.policy import ISOLATING_STRIKES, unfit_to_run
 from duto.runner.process import Errand, WorkerProcess
 from duto.worker.protocol import Assignment, Lot, Outcome
 

@@ -1,12 +1,13 @@
 """A worker's life: load the filter, serve its runner, close."""
 
 import io
+import logging
 import os
 import sys
 import traceback
 from contextlib import suppress
 
-from duto import loading, system
+from duto import loading, logs, system
 from duto.errors import UsageError
 from duto.system.channel import Channel
 from duto.worker.hop import Hop
@@ -20,6 +21,8 @@ def _build(assignment: Assignment) -> Caller:
     sys.path[:] = assignment.import_path
     loading.url_overrides[plan.name, plan.declared_url] = plan.url
     code = loading.load(plan.code[spec.name], spec.name)
+    logs.tag_records(spec.name)
+    logs.show(logging.getLogger(), assignment.log_format)
     return Caller(lambda: Hop(plan, spec, code), is_async=spec.is_async)
 
 

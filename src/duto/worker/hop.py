@@ -10,11 +10,13 @@ from duto.codecs import BodyError
 from duto.envelope import MIB, Envelope, Outgoing
 from duto.errors import Defer, Reject, UsageError
 from duto.loading import user_traceback
+from duto.logs import current_trace
 from duto.message import delivered
 from duto.plan import FilterSpec, Plan
+from duto.policy import Failure, Verdict
 from duto.signatures import Parameter, Signature
 from duto.text import storable
-from duto.worker.protocol import Failure, Outcome, Verdict
+from duto.worker.protocol import Outcome
 from duto.worker.routing import Router
 
 MAX_OUTPUTS = 1_000_000
@@ -41,7 +43,7 @@ class Hop:
         of_format = plan.pipes[spec.of].format if spec.of else None
         self._signature = Signature(spec, code, plan.pipes[spec.pipe].format, of_format)
         self._router = Router(plan, spec)
-        self._instance = code() if inspect.isclass(code) else None
+        self._instance: Any = code() if isinstance(code, type) else None
         self._function = code if self._instance is None else self._instance.process
 
     def close(self) -> Any:
@@ -49,6 +51,7 @@ class Hop:
         return self._instance.close() if hasattr(self._instance, "close") else None
 
     def call_one(self, delivery: Delivery) -> Outcome:
+        current_trace.set(delivery.envelope.trace)
         try:
             return self._outcome(delivery, self._function(*self._arguments(delivery)))
         except KeyboardInterrupt:
@@ -81,6 +84,7 @@ class Hop:
             return [self._failed(error)] if batch is None else batch.fail(error)
 
     async def _await_one(self, delivery: Delivery) -> Outcome:
+        current_trace.set(delivery.envelope.trace)
         result = self._function(*self._arguments(delivery))
         if inspect.isawaitable(result):
             return self._outcome(delivery, await result)

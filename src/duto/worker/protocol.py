@@ -1,7 +1,6 @@
 """What a runner and its worker say to each other."""
 
 import mmap
-from enum import IntEnum
 
 import msgspec
 from msgspec import Struct
@@ -9,6 +8,7 @@ from msgspec import Struct
 from duto.brokers.records import Delivery
 from duto.envelope import MIB, Outgoing
 from duto.plan import Plan
+from duto.policy import Failure
 
 SHARED_BYTES = MIB
 
@@ -17,9 +17,10 @@ class Assignment(Struct, tag=True):
     plan: Plan
     filter: str
     import_path: list[str]
+    log_format: str
 
 
-class Lot(Struct, tag=True, array_like=True):
+class Lot(Struct, tag=True):
     """One call's messages or, for a serial worker, a run of calls."""
 
     number: int
@@ -30,21 +31,6 @@ class Lot(Struct, tag=True, array_like=True):
 
 class Stop(Struct, tag=True):
     pass
-
-
-class Verdict(IntEnum):
-    RETRY = 0
-    REJECT = 1
-    DEFER = 2
-    RUN_ALONE = 3
-    """It shared a call or a worker that failed, and the culprit is unknown."""
-
-
-class Failure(Struct, array_like=True):
-    verdict: Verdict
-    error: str
-    traceback: str = ""
-    delay: float = 0.0
 
 
 class Outcome(Struct, array_like=True, omit_defaults=True, gc=False):

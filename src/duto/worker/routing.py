@@ -40,7 +40,7 @@ class Router:
         if not self._spec.to and not self._has_warned:
             self._has_warned = True
             log.warning(
-                '%s returned a value but has no `to`, so it is discarded. Add to="PIPE" to keep it.',
+                '%s has no `to`, so the value it returned is discarded. Add to="PIPE" to keep it.',
                 self._spec.name,
             )
         for pipe in pipes:

@@ -1,12 +1,13 @@
 """Moving messages between states, inside one transaction."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import apsw
 
 from duto.brokers.records import CLAIM_BYTES, Death, Delivery, Depth, PutBack
+from duto.brokers.runs import runs
 from duto.brokers.sqlite.schema import State
 from duto.envelope import Envelope, Outgoing, pack, unpack
 
@@ -122,15 +123,15 @@ class Queues:
 
     def finish(self, name: str, lease: int, done: Sequence[Delivery]) -> None:
         pipe = self.pipe(name)
-        runs = list(_runs(sorted([int(delivery.receipt) for delivery in done])))
-        self._unqueue(pipe, lease, runs)
-        self._db.executemany("DELETE FROM messages WHERE seq BETWEEN ? AND ?", runs)
+        ranges = list(runs(sorted([int(delivery.receipt) for delivery in done])))
+        self._unqueue(pipe, lease, ranges)
+        self._db.executemany("DELETE FROM messages WHERE seq BETWEEN ? AND ?", ranges)
         if pipe.ordered:
             self._release_keys(pipe, [(int(d.receipt), d.envelope) for d in done])
 
     def put_back(self, name: str, lease: int, returns: Sequence[PutBack]) -> None:
         pipe = self.pipe(name)
-        self._unqueue(pipe, lease, _runs(sorted(int(r.delivery.receipt) for r in returns)))
+        self._unqueue(pipe, lease, runs(sorted(int(r.delivery.receipt) for r in returns)))
         self._enqueue(pipe, returns)
 
     def bury(self, name: str, lease: int, deaths: Sequence[Death]) -> None:
@@ -231,11 +232,11 @@ class Queues:
             rows.append((pipe.id, state, place, message.receipt, envelope.priority, *marks, due))
         self._db.executemany("INSERT INTO queue VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
-    def _unqueue(self, pipe: PipeRow, lease: int, runs: Iterable[tuple[int, int]]) -> None:
+    def _unqueue(self, pipe: PipeRow, lease: int, ranges: Iterable[tuple[int, int]]) -> None:
         self._db.executemany(
             f"DELETE FROM queue WHERE pipe = ? AND state = {IN_FLIGHT} AND place = ? "
             "AND seq BETWEEN ? AND ?",
-            [(pipe.id, lease, first, last) for first, last in runs],
+            [(pipe.id, lease, first, last) for first, last in ranges],
         )
 
     def _forget(self, pipe: PipeRow, state: int, stored: Sequence[Stored]) -> None:
@@ -295,14 +296,3 @@ def within_size(cursor: apsw.Cursor) -> list[Any]:
             break
     cursor.close()
     return rows
-
-
-def _runs(seqs: list[int]) -> Iterator[tuple[int, int]]:
-    """Sorted numbers as unbroken ranges. A claim is mostly one, and a range deletes fastest."""
-    first = last = seqs[0]
-    for seq in seqs[1:]:
-        if seq != last + 1:
-            yield first, last
-            first = seq
-        last = seq
-    yield first, last

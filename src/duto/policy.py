@@ -1,15 +1,32 @@
 """What becomes of a message that failed, expired or keeps outliving its runners."""
 
 import random
+from enum import IntEnum
+
+from msgspec import Struct
 
 from duto.brokers.records import Death, Delivery, PutBack
 from duto.plan import FilterSpec
-from duto.worker.protocol import Failure, Verdict
 
 MAX_BACKOFF_SECONDS = 300
 MAX_LONE_STRIKES = 10
 ISOLATING_STRIKES = 3
 """From here on a message has its filter to itself, so that others are not struck with it."""
+
+
+class Verdict(IntEnum):
+    RETRY = 0
+    REJECT = 1
+    DEFER = 2
+    RUN_ALONE = 3
+    """It shared a call or a worker that failed, and the culprit is unknown."""
+
+
+class Failure(Struct, array_like=True):
+    verdict: Verdict
+    error: str
+    traceback: str = ""
+    delay: float = 0.0
 
 
 def after_failure(spec: FilterSpec, delivery: Delivery, failure: Failure) -> PutBack | Death:
@@ -27,10 +44,14 @@ def after_failure(spec: FilterSpec, delivery: Delivery, failure: Failure) -> Put
     return PutBack(delivery, min(doubled * random.uniform(1, 1.25), MAX_BACKOFF_SECONDS))
 
 
-def unfit_to_run(delivery: Delivery, now: float) -> Death | None:
+def expired(delivery: Delivery, now: float) -> Death | None:
     envelope = delivery.envelope
     if envelope.ttl is not None and now > envelope.sent_at + envelope.ttl:
         return Death(delivery, f"The message expired: its ttl of {envelope.ttl:g} s had passed")
+    return None
+
+
+def unfit_to_run(delivery: Delivery, now: float) -> Death | None:
     # The first strike was earned in company.
     if delivery.strikes > MAX_LONE_STRIKES:
         return Death(
@@ -38,4 +59,4 @@ def unfit_to_run(delivery: Delivery, now: float) -> Death | None:
             f"{MAX_LONE_STRIKES} runners in a row died while they held this message. "
             "It may be what kills them, for instance by exhausting the memory",
         )
-    return None
+    return expired(delivery, now)

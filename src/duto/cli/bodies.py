@@ -1,0 +1,55 @@
+"""Message bodies as lines of output."""
+
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+from duto.codecs import FORMATS
+from duto.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope
+
+
+class Shown(NamedTuple):
+    data: bytes
+    kind: str
+    """`TEXT`, `JSON` on one line, or `BYTES` for a body that is binary or damaged."""
+
+    @property
+    def as_json(self) -> Any:
+        if self.kind == JSON:
+            return msgspec.Raw(self.data)
+        return self.data.decode() if self.kind == TEXT else self.data
+
+
+def shown(envelope: Envelope, format: str | None) -> Shown:
+    body, kind = envelope.body, envelope.content_type
+    if format is not None and kind not in (TEXT, JSON):
+        kind = FORMATS[format]
+    try:
+        if kind == MSGPACK:
+            return Shown(msgspec.json.encode(msgspec.msgpack.decode(body)), JSON)
+        if kind != BYTES:
+            body.decode()
+            if kind == JSON:
+                return Shown(msgspec.json.format(body, indent=-1), JSON)
+            return Shown(body, TEXT)
+    except (ValueError, TypeError, RecursionError, msgspec.MsgspecError):
+        pass
+    return Shown(body, BYTES)
+
+
+def json_line(envelope: Envelope, format: str | None, **more: object) -> bytes:
+    body = shown(envelope, format)
+    return msgspec.json.encode(
+        {
+            "id": envelope.id,
+            "trace": envelope.trace,
+            "body": body.as_json,
+            "content_type": body.kind,
+            "key": envelope.key,
+            "priority": envelope.priority,
+            "headers": envelope.headers or {},
+            "sent_at": datetime.fromtimestamp(envelope.sent_at, UTC),
+            **more,
+        }
+    )

@@ -1,0 +1,107 @@
+"""`duto dead`."""
+
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import Annotated
+
+import typer
+
+from duto.brokers.interface import Queue
+from duto.brokers.records import DeadLetter
+from duto.cli.bodies import json_line, shown
+from duto.cli.options import AsJson, Ids, PipeName, Url, locate
+from duto.cli.terminal import emit, say
+from duto.envelope import BYTES
+from duto.errors import UsageError
+from duto.text import counted, one_line, printable
+
+commands = typer.Typer(help="List, retry or delete dead letters.", rich_markup_mode=None)
+
+All = Annotated[bool, typer.Option("--all", help="Every dead letter of the pipe.")]
+
+
+@commands.command("list")
+def list_dead(
+    pipe: PipeName,
+    ids: Ids = None,
+    everything: All = False,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Show dead letters. Those named by ID come with their tracebacks."""
+    location = locate(url, pipe)
+    count = 0
+    with location.connections.borrow(location.url) as broker:
+        for letter in broker.dead_letters(pipe):
+            if everything or not ids or letter.envelope.id in ids:
+                count += 1
+                if as_json:
+                    emit(_as_json(letter, location.options.format))
+                else:
+                    emit(_as_text(letter, location.options.format, with_traceback=bool(ids)))
+    _check_all_found(pipe, ids, count)
+    if not count and not as_json:
+        say(f"{pipe!r} has no dead letters.")
+
+
+@commands.command()
+def retry(pipe: PipeName, ids: Ids = None, everything: All = False, url: Url = None) -> None:
+    """Put dead letters back where they failed, with fresh attempts."""
+    _act(
+        "Retrying", lambda broker: broker.retry_dead(pipe, ids or None), pipe, ids, everything, url
+    )
+
+
+@commands.command()
+def delete(pipe: PipeName, ids: Ids = None, everything: All = False, url: Url = None) -> None:
+    """Remove dead letters for good."""
+    _act(
+        "Deleted", lambda broker: broker.delete_dead(pipe, ids or None), pipe, ids, everything, url
+    )
+
+
+def _act(
+    verb: str,
+    action: Callable[[Queue], int],
+    pipe: str,
+    ids: Sequence[str] | None,
+    everything: bool,
+    url: str | None,
+) -> None:
+    if bool(ids) == everything:
+        raise UsageError(f"Give either ids or --all. `duto dead list {pipe}` shows the ids.")
+    count = locate(url, pipe).call(action)
+    if count or not ids:
+        say(f"{verb} {counted(count, 'dead letter')}.")
+    _check_all_found(pipe, ids, count)
+
+
+def _check_all_found(pipe: str, ids: Sequence[str] | None, found: int) -> None:
+    if ids and found < len(set(ids)):
+        which = repr(ids[0]) if len(ids) == 1 else f"{len(set(ids)) - found} of those ids"
+        raise UsageError(f"{pipe!r} has no dead letter for {which}. See `duto dead list {pipe}`.")
+
+
+def _as_json(letter: DeadLetter, format: str | None) -> bytes:
+    return json_line(
+        letter.envelope,
+        format,
+        attempts=letter.attempts,
+        error=letter.error,
+        traceback=letter.traceback,
+        died_at=datetime.fromtimestamp(letter.died_at, UTC),
+    )
+
+
+def _as_text(letter: DeadLetter, format: str | None, *, with_traceback: bool) -> str:
+    body = shown(letter.envelope, format)
+    lines = [
+        f"{one_line(letter.envelope.id)}  {datetime.fromtimestamp(letter.died_at):%F %T}  "
+        + counted(letter.attempts, "attempt"),
+        f"  error: {one_line(letter.error)}",
+        "  body:  "
+        + (counted(len(body.data), "byte") if body.kind == BYTES else one_line(body.data.decode())),
+    ]
+    if with_traceback and letter.traceback:
+        lines.append(printable(letter.traceback))
+    return "\n".join(lines)

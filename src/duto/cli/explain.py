@@ -1,0 +1,74 @@
+"""`duto explain`."""
+
+import textwrap
+from typing import Annotated
+
+import msgspec
+import typer
+
+from duto.brokers import broker_class
+from duto.brokers.interface import Store
+from duto.cli.control import worker_count
+from duto.cli.options import AsJson, Url, connect
+from duto.cli.terminal import emit, table
+from duto.errors import UsageError
+from duto.reports import explanation
+from duto.reports.measurements import Measurements
+from duto.reports.runs import latest_run
+from duto.text import amount, duration, printable
+
+_HEADINGS = "filter workers rate/s median p95 wait out/in busy cpu starved blocked"
+
+
+def explain(
+    what_if: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILTER=N", help="Predict N workers, in all runners. Repeatable."),
+    ] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Name the constraint of the current or last run, and what to do about it."""
+    locator = connect(url)
+    if not issubclass(broker := broker_class(locator.url), Store):
+        raise UsageError(
+            f"{broker.title} keeps no measurements, so explain needs a store: SQLite, PostgreSQL "
+            "or Redis. The runner's log, and the end of a --drain, name the constraint."
+        )
+    catalog = locator.catalog()
+    changes = {}
+    for setting in what_if or ():
+        name, separator, workers = setting.rpartition("=")
+        if not separator:
+            raise UsageError(f"--what-if takes FILTER=N, not {setting!r:.100}.")
+        changes[catalog.pipe_of(name)] = worker_count(workers)
+    specs = catalog.topology.in_flow_order()
+    found = explanation.explain(locator.call(latest_run), specs, catalog.names(), changes)
+    emit(msgspec.json.encode(found) if as_json else render(found))
+
+
+def render(found: explanation.Explanation) -> str:
+    lines = [textwrap.fill(printable(text), 100) for text in (found.summary, found.advice)]
+    if found.filters:
+        rows = [
+            [marked(name, found.constraint), *_cells(measured)]
+            for name, measured in found.filters.items()
+        ]
+        lines += ["", *table([_HEADINGS.split(), *rows])]
+    return "\n".join(lines)
+
+
+def marked(name: str, constraint: str | None) -> str:
+    return f"{name} *" if name == constraint else name
+
+
+def _cells(measured: Measurements) -> list[str]:
+    times = measured.median, measured.p95, measured.wait
+    shares = measured.busy, measured.cpu, measured.starved, measured.blocked
+    return [
+        str(measured.workers),
+        amount(measured.rate),
+        *("-" if seconds is None else duration(seconds) for seconds in times),
+        "-" if measured.outputs_per_input is None else amount(measured.outputs_per_input),
+        *(f"{share:.0%}" for share in shares),
+    ]

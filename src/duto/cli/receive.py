@@ -1,0 +1,126 @@
+"""`duto receive`."""
+
+import os
+import re
+import stat
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from hashlib import blake2b
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from duto.checks import check_number, check_whole
+from duto.cli.bodies import json_line, shown
+from duto.cli.options import AsJson, PipeName, Url, locate
+from duto.cli.terminal import emit
+from duto.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope
+from duto.errors import DutoError, UsageError
+from duto.pipe.locator import Location
+from duto.pipe.receiving import receiving
+
+_SUFFIXES = {TEXT: ".txt", JSON: ".json", MSGPACK: ".msgpack"}
+
+
+def receive(
+    pipe: PipeName,
+    limit: Annotated[int | None, Option(metavar="N", help="Stop after this many.")] = None,
+    wait: Annotated[
+        float, Option(metavar="SECONDS", help="Wait this long whenever the pipe is empty.")
+    ] = 0.0,
+    peek: Annotated[bool, Option("--peek", help="Leave the messages in the pipe.")] = False,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write a file for each.")] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Print bodies, one a line, removing each once it is written."""
+    if limit is not None:
+        check_whole("--limit", limit)
+    check_number("--wait", wait, zero=True)
+    location = locate(url, pipe)
+    write = partial(_write, location.options.format, out, as_json)
+    try:
+        if out is not None:
+            out.mkdir(parents=True, exist_ok=True)
+        if peek:
+            _peek(location, write, limit, wait)
+        else:
+            _take(location, write, limit or sys.maxsize, wait, out)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise DutoError(
+            f"Cannot write to {out or 'standard output'}: {error.strerror}. "
+            "What was not written is still in the pipe."
+        ) from None
+
+
+def _peek(
+    location: Location, write: Callable[[Envelope], None], limit: int | None, wait: float
+) -> None:
+    until = time.monotonic() + wait
+    with location.connections.borrow(location.url) as broker:
+        while time.monotonic() < until and not broker.depths([location.pipe])[location.pipe].ready:
+            time.sleep(0.05)
+        for envelope in islice(broker.peek(location.pipe), limit):
+            write(envelope)
+
+
+def _take(
+    location: Location, write: Callable[[Envelope], None], limit: int, wait: float, out: Path | None
+) -> None:
+    with receiving(location) as receiver:
+        while limit and (page := receiver.take(limit, time.monotonic() + wait)):
+            written = 0
+            try:
+                for delivery in page:
+                    write(delivery.envelope)
+                    written += 1
+            finally:
+                _make_durable(out)
+                receiver.remove(page[:written])
+            limit -= written
+
+
+def _write(format: str | None, out: Path | None, as_json: bool, envelope: Envelope) -> None:
+    if out is not None:
+        path = _save(out, envelope)
+        emit(json_line(envelope, format, file=str(path)) if as_json else str(path))
+    elif as_json:
+        emit(json_line(envelope, format))
+    elif (body := shown(envelope, format)).kind != BYTES:
+        emit(body.data)
+    else:
+        raise UsageError(
+            f"Message {envelope.id} is binary, so it stays in the pipe. Add --out DIR or --json."
+        )
+
+
+def _save(folder: Path, envelope: Envelope) -> Path:
+    # Another program's message may have any text for an id, and may share it with another.
+    is_plain = re.fullmatch(r"[\w-]{1,100}", envelope.id, re.ASCII)
+    stem = envelope.id if is_plain else blake2b(envelope.id.encode(), digest_size=16).hexdigest()
+    path = folder / (stem + _SUFFIXES.get(envelope.content_type, ".bin"))
+    if path.exists() and path.read_bytes() != envelope.body:
+        path = path.with_stem(f"{stem}-{blake2b(envelope.body, digest_size=8).hexdigest()}")
+    unfinished = path.with_name(f".{path.name}.part")
+    with unfinished.open("wb") as file:
+        file.write(envelope.body)
+        file.flush()
+        os.fsync(file.fileno())
+    return unfinished.replace(path)
+
+
+def _make_durable(out: Path | None) -> None:
+    if out is not None:
+        with suppress(PermissionError):  # Windows cannot open a folder.
+            folder = os.open(out, os.O_RDONLY)
+            os.fsync(folder)
+            os.close(folder)
+    elif stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
+        os.fsync(sys.stdout.fileno())

@@ -1,0 +1,141 @@
+"""`duto run`."""
+
+import logging
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from enum import StrEnum
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from duto import loading
+from duto.brokers import resolve_url
+from duto.cli.explain import render
+from duto.cli.options import HAS_DEAD_LETTERS, Url, connect
+from duto.cli.terminal import progress, say
+from duto.cli.wait import finish, follow
+from duto.errors import DutoError, UsageError
+from duto.logs import show
+from duto.pipeline import Pipeline
+from duto.plan import DEFAULT_GRACE_SECONDS, DEFAULT_LEASE_SECONDS, RunOptions
+from duto.reports.explanation import explain
+from duto.reports.runs import Run
+from duto.text import did_you_mean, listed
+from duto.topology import Topology
+
+log = logging.getLogger("duto")
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+def run(
+    target: Annotated[str, Argument(metavar="APP", help="file.py or module[:name]")],
+    drain: Annotated[bool, Option("--drain", help="Stop when no work is left.")] = False,
+    only: Annotated[
+        list[str] | None, Option(metavar="FILTER", help="Run just this filter. Repeatable.")
+    ] = None,
+    workers: Annotated[
+        int | None,
+        Option(metavar="N", help="The budget of processes. Default: 4 a core, at least 16."),
+    ] = None,
+    lease: Annotated[
+        float, Option(metavar="SECONDS", help="How long a silent runner keeps its messages.")
+    ] = DEFAULT_LEASE_SECONDS,
+    grace: Annotated[
+        float, Option(metavar="SECONDS", help="How long calls may take to finish at a stop.")
+    ] = DEFAULT_GRACE_SECONDS,
+    log_format: Annotated[LogFormat, Option(help="Of standard error.")] = LogFormat.text,
+    url: Url = None,
+) -> None:
+    """Run a pipeline's filters, until SIGTERM or Ctrl-C."""
+    from duto.runner import foreground  # Slow to import, and other commands never need it.
+
+    app = _find_pipeline(target)
+    show(log, log_format)
+    if url is not None:
+        loading.url_overrides[app._locator.name, app._locator.declared_url] = resolve_url(url)
+    plan = app._plan()
+    options = RunOptions(drain, only or [], workers, lease, grace, log_format)
+    is_text = log_format is LogFormat.text
+    with _showing_progress(plan.url) if drain and is_text else nullcontext():
+        result = foreground.run(plan, options)
+    if not result.is_drained:
+        return
+    names = {spec.pipe: spec.name for spec in plan.filters}
+    found = explain(Run([result.samples], False), Topology(plan.filters).in_flow_order(), names)
+    log.info("Drained.")
+    if is_text:
+        if found.filters:
+            say(f"\n{render(found)}")
+        finish(result.dead_pipes)
+        return
+    log.info("%s %s", found.summary, found.advice)
+    if result.dead_pipes:
+        log.warning("There are dead letters in %s.", listed(result.dead_pipes))
+        raise Exit(HAS_DEAD_LETTERS)
+
+
+@contextmanager
+def _showing_progress(url: str) -> Iterator[None]:
+    is_over = threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(1):
+            with suppress(DutoError):  # The runner reports any trouble with the broker.
+                for _ in follow(connect(url), advance):
+                    if is_over.wait(0.4 if sys.stderr.isatty() else 5):
+                        break
+
+    with progress("Draining") as advance:
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
+
+def _find_pipeline(target: str) -> Pipeline:
+    source, _, name = target.rpartition(":")
+    if not (source and name.isidentifier()):
+        source, name = target, ""
+    found = {k: v for k, v in vars(_import(source)).items() if isinstance(v, Pipeline)}
+    if name and name not in found:
+        raise UsageError(
+            f"{source} has no pipeline named {name!r} (it has: {listed(found)})."
+            + did_you_mean(name, found)
+        )
+    if not found:
+        raise UsageError(f"{source} has no pipeline. Add `app = duto.Pipeline()` at its top level.")
+    if not name and len(set(found.values())) > 1 and "app" not in found:
+        raise UsageError(f"{source} has the pipelines {listed(found)}. Choose one: {source}:NAME.")
+    return found.get(name or "app") or next(iter(found.values()))
+
+
+def _import(source: str) -> ModuleType:
+    is_file = source.endswith(".py") or not all(map(str.isidentifier, source.split(".")))
+    if is_file and not Path(source).is_file():
+        raise UsageError(f"There is no file {source}. Give APP as file.py or module[:name].")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        return loading.import_file(Path(source)) if is_file else loading.import_module(source)
+    except UsageError as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        line = next((f for f in reversed(frames) if f.name == "<module>"), frames[-1])
+        raise UsageError(f"{Path(line.filename).name}, line {line.lineno}: {error}") from None
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            raise UsageError(
+                f"There is no module {source!r} here. Give APP as file.py or module[:name]."
+            ) from None
+        raise loading.CodeError(
+            f"{source} failed to load.\n{loading.user_traceback(error)}"
+        ) from None

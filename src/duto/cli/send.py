@@ -1,0 +1,146 @@
+"""`duto send`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated
+
+import msgspec
+import typer
+from typer import Option
+
+from duto.checks import check_pipe_name
+from duto.cli.options import PipeName, Url, connect
+from duto.cli.terminal import emit, progress, say
+from duto.codecs import Raw
+from duto.envelope import JSON, Outgoing
+from duto.errors import UsageError
+from duto.files import FileFormat, Source, field_of
+from duto.message import Message
+from duto.pipe.locator import Locator
+from duto.pipe.sending import CHUNK_MESSAGES, Sender
+from duto.text import counted, did_you_mean
+
+
+def send(
+    pipe: PipeName,
+    bodies: Annotated[list[str] | None, typer.Argument(metavar="[BODY]...")] = None,
+    as_json: Annotated[bool, Option("--json", help="Each BODY is JSON, not text.")] = False,
+    file: Annotated[
+        str | None, Option(metavar="F", help="Send a file's rows or lines; - is standard input.")
+    ] = None,
+    file_format: Annotated[FileFormat | None, Option(help="Default: by the file's name.")] = None,
+    encoding: Annotated[str, Option(help="The file's encoding.")] = "utf-8",
+    dedupe_by: Annotated[
+        str | None, Option(metavar="FIELD", help="Use this field of each row as its --dedupe.")
+    ] = None,
+    key: Annotated[str | None, Option(help="For ordered filters.")] = None,
+    priority: Annotated[int | None, Option(help="0 to 7; higher goes first. Default: 3.")] = None,
+    delay: Annotated[float | None, Option(metavar="SECONDS", help="Hold it this long.")] = None,
+    ttl: Annotated[float | None, Option(metavar="SECONDS", help="Expire it after this.")] = None,
+    dedupe: Annotated[str | None, Option(help="Drop repeats of this key for 24 hours.")] = None,
+    headers: Annotated[
+        list[str] | None, Option("--header", "--headers", metavar="NAME=VALUE", help="Repeatable.")
+    ] = None,
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Give up on a full pipe after this.")
+    ] = None,
+    url: Url = None,
+) -> None:
+    """Send each BODY and print its id, or send a file."""
+    check_pipe_name(pipe)
+    if (file is None) == (not bodies):
+        raise UsageError("Give either BODY arguments or --file (- reads standard input).")
+    if file is None and (file_format or dedupe_by):
+        raise UsageError("--file-format and --dedupe-by need --file.")
+    if dedupe is not None and dedupe_by is not None:
+        raise UsageError("Give --dedupe or --dedupe-by, not both.")
+    settings = Message(
+        None,
+        key=key,
+        priority=priority,
+        delay=delay,
+        ttl=ttl,
+        dedupe=dedupe,
+        headers=dict(map(_header, headers or ())),
+    )
+    locator = connect(url, create=True)
+    if file is None:
+        values = [_json(body) if as_json else body for body in bodies or ()]
+        sender = Sender(locator, pipe, timeout)
+        for message in [sender.prepare(value, settings) for value in values]:
+            sender.store([message])
+            emit(sender.last_id)
+    else:
+        if as_json and file_format is None and not file.lower().endswith((".json", ".csv", ".tsv")):
+            file_format = FileFormat.jsonl
+        with Source(file, file_format, encoding) as source:
+            _send_file(source, Sender(locator, pipe, timeout), settings, dedupe_by)
+    _warn_if_unknown(locator, pipe)
+
+
+def _header(text: str) -> tuple[str, str]:
+    name, separator, value = text.partition("=")
+    if not (name and separator):
+        raise UsageError(f"--header takes NAME=VALUE, not {text!r:.100}.")
+    return name, value
+
+
+def _json(text: str) -> Raw:
+    try:
+        return Raw(msgspec.json.format(text.encode(), indent=-1), JSON)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise UsageError(
+            f"{text!r:.100} is not JSON ({error}). Correct it, or leave out --json to send text."
+        ) from None
+
+
+def _send_file(
+    source: Source, sender: Sender, settings: Message[None], dedupe_by: str | None
+) -> None:
+    with progress("Checking") as advance:
+        total = 0
+        for total, _ in enumerate(_messages(source, sender, settings, dedupe_by), 1):
+            if not total % CHUNK_MESSAGES:
+                advance(total, None, "")
+    for notice in source.skipped:
+        say(notice)
+    if settings.dedupe is not None and total > 1:
+        raise UsageError("--dedupe would drop every message but the first. Use --dedupe-by FIELD.")
+
+    def with_progress() -> Iterator[Outgoing]:
+        for count, message in enumerate(_messages(source, sender, settings, dedupe_by)):
+            if not count % 100:
+                advance(sender.sent, total, "")
+            yield message
+
+    try:
+        with progress("Sending") as advance:
+            sender.stream(with_progress())
+    except KeyboardInterrupt:
+        say(f"Interrupted after {sender.sent:,} of {total:,}.")
+        raise
+    repeats = f" Left out {counted(sender.duplicates, 'duplicate')}." if sender.duplicates else ""
+    say(f"Sent {counted(sender.sent - sender.duplicates, 'message')}.{repeats}")
+
+
+def _messages(
+    source: Source, sender: Sender, settings: Message[None], dedupe_by: str | None
+) -> Iterator[Outgoing]:
+    shared = None if settings == Message(None) else settings
+    for record in source:
+        dedupe = dedupe_by and field_of(record, dedupe_by)
+        try:
+            own = replace(settings, dedupe=dedupe) if dedupe else shared
+            yield sender.prepare(Raw(record.body, record.content_type), own)
+        except UsageError as error:
+            raise UsageError(f"Line {record.line}: {error}") from None
+
+
+def _warn_if_unknown(locator: Locator, pipe: str) -> None:
+    specs = locator.catalog().topology.readers.values()
+    known = {touched for spec in specs for touched in (spec.pipe, *spec.to)}
+    if known and pipe not in known:
+        say(
+            f"Warning: no known filter reads or writes {pipe!r}."
+            + did_you_mean(pipe, known, cutoff=0)
+        )

@@ -1,0 +1,75 @@
+"""Writing to people and to other programs. Users' text stays text."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from duto.text import printable
+
+PLAIN_PROGRESS_SECONDS = 10.0
+
+Advance = Callable[[int, int | None, str], None]
+"""Takes how much is done, of how much, and a remark."""
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def emit(line: str | bytes) -> None:
+    """A line of data: as it is for a program, and made harmless for a terminal."""
+    data = line.encode(errors="backslashreplace") if isinstance(line, str) else line
+    if sys.stdout.isatty():
+        print(printable(data.decode(errors="backslashreplace")), flush=True)
+    else:
+        sys.stdout.buffer.write(data + b"\n")
+        sys.stdout.buffer.flush()
+
+
+def table(rows: Iterable[Sequence[str]], *, left: int = 1) -> list[str]:
+    """Columns of figures after `left` columns of names. Nothing is cut to fit a narrow screen."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    ]
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Advance]:
+    """A bar on a terminal, and otherwise a plain line now and then."""
+    if not sys.stderr.isatty():
+        yield _PlainProgress(title)
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    columns = (
+        title,
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total, remark: bar.update(
+            task, completed=done, total=total, description=printable(remark)
+        )
+
+
+class _PlainProgress:
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._said_at = time.monotonic()
+
+    def __call__(self, done: int, total: int | None, remark: str) -> None:
+        if time.monotonic() - self._said_at > PLAIN_PROGRESS_SECONDS:
+            self._said_at = time.monotonic()
+            say(f"{self._title} {done:,}{f' of {total:,}' if total else ''} {remark}".rstrip())

@@ -1,0 +1,133 @@
+"""A pipe, as a program outside the pipeline holds it."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from duto.brokers.records import Delivery
+from duto.checks import check_number, check_whole
+from duto.codecs import decode
+from duto.envelope import Envelope
+from duto.errors import UsageError
+from duto.message import Message, delivered
+from duto.pipe.locator import Location, Locator
+from duto.pipe.receiving import receiving
+from duto.pipe.sending import Sender
+
+
+class Pipe:
+    """Made by `Pipeline.pipe`. It may be used from many threads, and after `fork()`."""
+
+    def __init__(self, name: str, locator: Locator) -> None:
+        self.name = name
+        self._locator = locator
+
+    def __repr__(self) -> str:
+        return f"<duto.Pipe {self.name}>"
+
+    def send(
+        self,
+        body: Any,
+        *,
+        key: str | None = None,
+        priority: int | None = None,
+        delay: float | None = None,
+        ttl: float | None = None,
+        dedupe: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        connection: object = None,
+    ) -> str:
+        """Store one message durably, and return its id.
+
+        Waits while the pipe is full; after `timeout` seconds, raises `PipeFull`. With a psycopg
+        `connection`, the message is part of that connection's transaction.
+        """
+        settings = _settings(key, priority, delay, ttl, dedupe, headers)
+        sender = Sender(self._locator, self.name, timeout, connection)
+        sender.store([sender.prepare(body, settings)])
+        return sender.last_id
+
+    async def asend(
+        self,
+        body: Any,
+        *,
+        key: str | None = None,
+        priority: int | None = None,
+        delay: float | None = None,
+        ttl: float | None = None,
+        dedupe: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> str:
+        """As `send`, without blocking the event loop."""
+        import asyncio  # Slow to import, and most programs never need it.
+
+        settings = _settings(key, priority, delay, ttl, dedupe, headers)
+        sender = await asyncio.to_thread(Sender, self._locator, self.name, timeout)
+        unsent = [sender.prepare(body, settings)]
+        while unsent:
+            await asyncio.sleep(await asyncio.to_thread(sender.offer, unsent))
+        return sender.last_id
+
+    def send_many(
+        self, messages: Iterable[Any], *, timeout: float | None = None, connection: object = None
+    ) -> int:
+        """Store bodies or `Message`s in chunks, and return how many. An error has it as `sent`."""
+        if not isinstance(messages, Iterable) or isinstance(messages, str | bytes | Mapping):
+            raise UsageError(
+                f"send_many takes many messages, not one {type(messages).__name__}. "
+                "Use send, or put it in a list."
+            )
+        sender = Sender(self._locator, self.name, timeout, connection)
+        sender.stream(map(sender.prepare, messages))
+        return sender.sent
+
+    @contextmanager
+    def receive(self, *, limit: int = 100, wait: float = 0.0) -> Iterator[Iterator[Message[Any]]]:
+        """Yield up to `limit` messages as they arrive, for up to `wait` seconds in all.
+
+        A clean exit removes those iterated and puts back the rest. An exception puts back all.
+        """
+        check_whole("limit", limit)
+        check_number("wait", wait, zero=True)
+        location = self._locator.locate(self.name)
+        until = time.monotonic() + wait
+        iterated: list[Delivery] = []
+
+        def arrivals() -> Iterator[Message[Any]]:
+            while len(iterated) < limit and (page := receiver.take(limit - len(iterated), until)):
+                for delivery in page:
+                    iterated.append(delivery)
+                    yield _opened(delivery.envelope, location, delivery.attempts + 1)
+
+        with receiving(location) as receiver:
+            yield arrivals()
+            receiver.remove(iterated)
+
+    def peek(self, *, limit: int = 10) -> list[Message[Any]]:
+        """The next messages, left in the pipe."""
+        check_whole("limit", limit)
+        location = self._locator.locate(self.name)
+        envelopes = location.call(lambda broker: list(islice(broker.peek(self.name), limit)))
+        return [_opened(envelope, location) for envelope in envelopes]
+
+
+def _settings(
+    key: str | None,
+    priority: int | None,
+    delay: float | None,
+    ttl: float | None,
+    dedupe: str | None,
+    headers: Mapping[str, str] | None,
+) -> Message[None]:
+    return Message(
+        None, key=key, priority=priority, delay=delay, ttl=ttl, dedupe=dedupe, headers=headers or {}
+    )
+
+
+def _opened(envelope: Envelope, location: Location, attempt: int = 1) -> Message[Any]:
+    body = decode(envelope.body, envelope.content_type, location.options.format)
+    return delivered(envelope, body, attempt)

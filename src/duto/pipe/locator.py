@@ -1,0 +1,97 @@
+"""Which broker a pipe is on, and with what options."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from duto import loading
+from duto.brokers import resolve_url, traits_of
+from duto.brokers.interface import Queue
+from duto.catalog import Catalog
+from duto.pipe.connections import Connections
+from duto.plan import FilterSpec, PipeOptions, Plan
+
+T = TypeVar("T")
+
+CATALOG_SECONDS = 1.0
+
+
+class Location(NamedTuple):
+    pipe: str
+    url: str
+    options: PipeOptions
+    connections: Connections
+
+    def call(self, job: Callable[[Queue], T]) -> T:
+        return self.connections.call(self.url, job)
+
+
+class Locator:
+    """The code's own declarations decide. For other pipes, the records of runners do."""
+
+    def __init__(
+        self, name: str, url: str | None, pipes: Mapping[str, PipeOptions], *, create: bool = True
+    ) -> None:
+        self.name = name
+        self.declared_url = url
+        self.connections = Connections(create=create)
+        self.sandbox: str | None = None
+        """While set, every pipe is on this broker, with no capacity."""
+        self._declared = pipes
+        self._catalog: tuple[float, Catalog | None] = (-math.inf, None)
+
+    @property
+    def url(self) -> str:
+        override = loading.url_overrides.get((self.name, self.declared_url))
+        return self.sandbox or override or self._own_url
+
+    @cached_property
+    def _own_url(self) -> str:
+        # Kept, so that a later change of folder cannot move a SQLite file.
+        return resolve_url(self.declared_url)
+
+    @property
+    def pipes(self) -> dict[str, PipeOptions]:
+        """The declared ones. Each has a `url` only if it is on another broker."""
+        return {pipe: self._placed(options) for pipe, options in self._declared.items()}
+
+    def call(self, job: Callable[[Queue], T]) -> T:
+        return self.connections.call(self.url, job)
+
+    def catalog(self) -> Catalog:
+        read_at, catalog = self._catalog
+        if catalog is None or time.monotonic() - read_at > CATALOG_SECONDS:
+            catalog = self.call(Catalog)
+            self._catalog = time.monotonic(), catalog
+        return catalog
+
+    def locate(self, pipe: str) -> Location:
+        if pipe in self._declared or self.sandbox:
+            options = self._placed(self._declared.get(pipe, PipeOptions()))
+        else:
+            options = self.catalog().options(pipe)
+        return Location(pipe, options.url or self.url, options, self.connections)
+
+    def plan(self, filters: list[FilterSpec]) -> Plan:
+        pipes = self.pipes
+        urls = {self.url, *(options.url for options in pipes.values() if options.url)}
+        return Plan(
+            name=self.name,
+            url=self.url,
+            declared_url=self.declared_url,
+            filters=filters,
+            pipes=pipes,
+            traits={url: traits_of(url) for url in urls},
+        )
+
+    def _placed(self, options: PipeOptions) -> PipeOptions:
+        if self.sandbox:
+            return PipeOptions(format=options.format)
+        if options.url is None:
+            return options
+        url = resolve_url(options.url)
+        return replace(options, url=None if url == self.url else url)

@@ -1,0 +1,103 @@
+"""Taking messages out of a pipe, under a lease that is renewed while they are held."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from duto.brokers.interface import Queue
+from duto.brokers.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement
+from duto.envelope import new_id
+from duto.errors import DutoError, LeaseLost
+from duto.pipe.locator import Location
+from duto.plan import DEFAULT_LEASE_SECONDS
+from duto.policy import expired
+
+PAGE = 500
+HINT_SECONDS = 0.005
+
+
+class Receiver:
+    def __init__(self, location: Location, broker: Queue) -> None:
+        self._location = location
+        self._broker = broker
+        self._lease = Lease(new_id(), DEFAULT_LEASE_SECONDS, is_runner=False)
+        self._rounds = 0
+        self._unanswered: Round | None = None
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+
+    def take(self, limit: int, until: float) -> list[Delivery]:
+        """Up to a page, as soon as there is any. Empty once the monotonic clock passes `until`."""
+        pipe = self._location.pipe
+        while True:
+            reply = self._exchange(recover=True, claims=[Claim(pipe, min(limit, PAGE))])
+            fresh: list[Delivery] = []
+            dead: list[Death] = []
+            for delivery in reply.claimed.get(pipe, ()):
+                if death := expired(delivery, reply.now):
+                    dead.append(death)
+                else:
+                    fresh.append(delivery)
+            if dead:
+                self._exchange(settled={pipe: Settlement(dead=dead)})
+            if fresh or (not dead and time.monotonic() >= until):
+                return fresh
+            if not dead:
+                self._wait(min(until, time.monotonic() + self._broker.poll_seconds))
+
+    def remove(self, deliveries: list[Delivery]) -> None:
+        if deliveries:
+            self._exchange(settled={self._location.pipe: Settlement(done=deliveries)})
+
+    def renew_until_closed(self) -> None:
+        while not self._closed.wait(self._lease.seconds / 5):
+            with suppress(DutoError):  # The holder meets the same fault when it next acts.
+                self._exchange()
+
+    def close(self) -> None:
+        """Put back what was not removed. If that fails, the lease's end does it."""
+        self._closed.set()
+        with self._lock, suppress(DutoError):
+            self._broker.exchange(Round(lease=self._lease, number=self._rounds + 1, last=True))
+
+    def _wait(self, until: float) -> None:
+        while time.monotonic() < until:
+            time.sleep(HINT_SECONDS)
+            with self._lock:
+                if self._broker.changed():
+                    return
+
+    def _exchange(self, **steps: Any) -> Reply:
+        with self._lock:
+            if self._closed.is_set():
+                raise DutoError("These messages were put back. Use them inside the `with` block.")
+            if self._unanswered is not None:
+                self._commit(self._unanswered)
+            self._rounds += 1
+            return self._commit(Round(lease=self._lease, number=self._rounds, **steps))
+
+    def _commit(self, round: Round) -> Reply:
+        self._unanswered = round
+        location = self._location
+        try:
+            reply = location.connections.persist(location.url, lambda: self._broker.exchange(round))
+        except LeaseLost:
+            raise LeaseLost(
+                f"The hold on messages of {location.pipe!r} ran out while this process was out of "
+                "touch. They went back to the pipe, and will be delivered again."
+            ) from None
+        self._unanswered = None
+        return reply
+
+
+@contextmanager
+def receiving(location: Location) -> Iterator[Receiver]:
+    with location.connections.borrow(location.url) as broker:
+        receiver = Receiver(location, broker)
+        threading.Thread(target=receiver.renew_until_closed, daemon=True).start()
+        try:
+            yield receiver
+        finally:
+            receiver.close()

@@ -1,0 +1,118 @@
+"""The object on which a user declares filters, and which runs them."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+
+from duto import loading
+from duto.checks import check_pipe_name
+from duto.declaring import Declarations, FilterOptions
+from duto.errors import UsageError
+from duto.pipe import Pipe
+from duto.pipe.locator import Locator
+from duto.plan import DEFAULT_GRACE_SECONDS, DEFAULT_LEASE_SECONDS, PipeOptions, Plan, RunOptions
+
+if TYPE_CHECKING:
+    from duto.reports.status import Status
+    from duto.runner.background import BackgroundRun
+
+Code = TypeVar("Code", bound=Callable[..., Any])
+
+
+class Pipeline:
+    """Filters, and the pipes between them. No connection is opened until one is needed.
+
+    `url` defaults to `$DUTO_URL`, and then to `sqlite:///duto.db`.
+    """
+
+    def __init__(self, *, name: str = "default", url: str | None = None) -> None:
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise UsageError(f"A pipeline's name must be a line of text, not {name!r:.100}.")
+        if not isinstance(url, str | None):
+            raise UsageError(f'url must be text such as "sqlite:///duto.db", not {url!r:.100}.')
+        self._declared = Declarations()
+        self._locator = Locator(name, url, self._declared.pipes)
+
+    def filter(self, pipe: str, **options: Unpack[FilterOptions]) -> Callable[[Code], Code]:
+        """Register a function or class as the reader of `pipe`, and return it unchanged."""
+        return self._registrar(pipe, None, options)
+
+    def join(
+        self, pipe: str, *, of: str, **options: Unpack[FilterOptions]
+    ) -> Callable[[Code], Code]:
+        """Register a filter that is called once for each message of `of`, with all its parts."""
+        return self._registrar(pipe, check_pipe_name(of), options)
+
+    def pipe(
+        self,
+        name: str,
+        *,
+        capacity: int | None = None,
+        format: str | None = None,
+        url: str | None = None,
+    ) -> Pipe:
+        """Declare a pipe's options or, with none, look it up."""
+        check_pipe_name(name)
+        if (options := PipeOptions(capacity, format, url)) != PipeOptions():
+            self._declared.add_pipe(name, options)
+        return Pipe(name, self._locator)
+
+    def run(
+        self,
+        *,
+        drain: bool = False,
+        only: str | Sequence[str] = (),
+        workers: int | None = None,
+        lease: float = DEFAULT_LEASE_SECONDS,
+        grace: float = DEFAULT_GRACE_SECONDS,
+    ) -> None:
+        """Run the filters until SIGTERM or Ctrl-C or, with `drain`, until no work is left."""
+        from duto.runner.foreground import run  # Senders and workers never need the runner.
+
+        loading.refuse_while_importing("app.run()")
+        run(self._plan(), RunOptions(drain, _names(only), workers, lease, grace))
+
+    def start(
+        self,
+        *,
+        drain: bool = False,
+        only: str | Sequence[str] = (),
+        workers: int | None = None,
+        lease: float = DEFAULT_LEASE_SECONDS,
+        grace: float = DEFAULT_GRACE_SECONDS,
+    ) -> "BackgroundRun":
+        """As `run`, in a child process. Returns once every filter has loaded."""
+        from duto.runner.background import BackgroundRun
+
+        loading.refuse_while_importing("app.start()")
+        return BackgroundRun(self._plan(), RunOptions(drain, _names(only), workers, lease, grace))
+
+    def status(self) -> "Status":
+        """What `duto status --json` prints."""
+        from duto.reports.status import read_status
+
+        return read_status(self._locator, self._declared.filters.values())
+
+    def _registrar(
+        self, pipe: str, of: str | None, options: FilterOptions
+    ) -> Callable[[Code], Code]:
+        if callable(pipe):
+            raise UsageError('A filter needs the pipe that it reads: @app.filter("PIPE").')
+        check_pipe_name(pipe)
+
+        def register(code: Code) -> Code:
+            self._declared.add_filter(pipe, of, code, options)
+            return code
+
+        return register
+
+    def _plan(self) -> Plan:
+        self._declared.check()
+        plan = self._locator.plan(list(self._declared.filters.values()))
+        plan.code = {
+            name: loading.locate(code, self, name) for name, code in self._declared.code.items()
+        }
+        return plan
+
+
+def _names(only: str | Sequence[str]) -> list[str]:
+    return [only] if isinstance(only, str) else list(only)

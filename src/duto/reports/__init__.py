@@ -1,0 +1,1 @@
+"""Answers read from a broker, as typed records that any front end can show."""
