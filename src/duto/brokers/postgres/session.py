@@ -30,6 +30,7 @@ class _Connection(psycopg.Connection[TupleRow]):
 
 
 def _until_silence(steps: PQGen[T]) -> PQGen[T]:
+    # Needs psycopg 3.3: the binary 3.2 reports a silent socket as ready.
     heard_at = time.monotonic()
     try:
         wanted = next(steps)
