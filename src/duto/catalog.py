@@ -97,7 +97,8 @@ class Catalog:
             changes[f"filter/{spec.pipe}"] = RecordedFilter(plan.name, spec)
         for pipe, options in plan.pipes.items():
             url = options.url and redact(options.url)
-            changes[f"pipe/{pipe}"] = msgspec.structs.replace(options, url=url)
+            blobs = options.blobs and redact(options.blobs)
+            changes[f"pipe/{pipe}"] = msgspec.structs.replace(options, url=url, blobs=blobs)
         self._write(changes)
 
     def _write(self, changes: dict[str, object]) -> None:

@@ -8,6 +8,7 @@ import msgspec
 
 MIB = 1024 * 1024
 MAX_BODY_BYTES = 100 * MIB
+MAX_BLOB_BYTES = 2048 * MIB
 MAX_KEY_BYTES = 1000
 MAX_HEADER_BYTES = 64 * 1024
 MAX_NESTING = 200
@@ -47,6 +48,8 @@ class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     groups: list[Membership] | None = None
     original: str | None = None
     """Set on the message that calls a join: the id of the message that was split."""
+    blob: str | None = None
+    """The name of the blob that holds the body, which is then empty."""
 
 
 class Outgoing(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -66,7 +69,7 @@ def new_id() -> str:
     return f"{time.time_ns() // 1_000_000:011x}{os.urandom(9).hex()}"
 
 
-def derived_id(parent: Envelope, position: int, pipe: str) -> str:
+def derived_id(parent: str, trace: str, position: int, pipe: str) -> str:
     """An output's id. A repeated hop gives the same one, and it names its trace."""
-    digest = blake2b(f"{parent.id} {position} {pipe}".encode(), digest_size=8).hexdigest()
-    return f"{parent.trace}-{digest}"
+    digest = blake2b(f"{parent} {position} {pipe}".encode(), digest_size=8).hexdigest()
+    return f"{trace}-{digest}"

@@ -1,6 +1,8 @@
 """The object on which a user declares filters, and which runs them."""
 
 from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from duto import loading
@@ -13,6 +15,7 @@ from duto.plan import DEFAULT_GRACE_SECONDS, DEFAULT_LEASE_SECONDS, PipeOptions,
 
 if TYPE_CHECKING:
     from duto.reports.status import Status
+    from duto.reports.trace import Trace
     from duto.runner.background import BackgroundRun
 
 Code = TypeVar("Code", bound=Callable[..., Any])
@@ -21,16 +24,23 @@ Code = TypeVar("Code", bound=Callable[..., Any])
 class Pipeline:
     """Filters, and the pipes between them. No connection is opened until one is needed.
 
-    `url` defaults to `$DUTO_URL`, and then to `sqlite:///duto.db`.
+    `url` defaults to `$DUTO_URL`, and then to `sqlite:///duto.db`. `blobs` is a folder or an
+    fsspec URL that holds large bodies.
     """
 
-    def __init__(self, *, name: str = "default", url: str | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        name: str = "default",
+        url: str | None = None,
+        blobs: str | PathLike[str] | None = None,
+    ) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():
             raise UsageError(f"A pipeline's name must be a line of text, not {name!r:.100}.")
         if not isinstance(url, str | None):
             raise UsageError(f'url must be text such as "sqlite:///duto.db", not {url!r:.100}.')
         self._declared = Declarations()
-        self._locator = Locator(name, url, self._declared.pipes)
+        self._locator = Locator(name, url, self._declared.pipes, blobs=_blobs_url(blobs))
 
     def filter(self, pipe: str, **options: Unpack[FilterOptions]) -> Callable[[Code], Code]:
         """Register a function or class as the reader of `pipe`, and return it unchanged."""
@@ -92,6 +102,12 @@ class Pipeline:
 
         return read_status(self._locator, self._declared.filters.values())
 
+    def trace(self, message_id: str) -> "Trace":
+        """What `duto trace --json` prints. Takes a `dedupe` key too."""
+        from duto.reports.trace import read_trace
+
+        return self._locator.call(lambda broker: read_trace(broker, message_id))
+
     def _registrar(
         self, pipe: str, of: str | None, options: FilterOptions
     ) -> Callable[[Code], Code]:
@@ -112,6 +128,14 @@ class Pipeline:
             name: loading.locate(code, self, name) for name, code in self._declared.code.items()
         }
         return plan
+
+
+def _blobs_url(blobs: str | PathLike[str] | None) -> str | None:
+    if blobs is None or (isinstance(blobs, str) and "://" in blobs):
+        return blobs
+    if not isinstance(blobs, str | PathLike) or not blobs:
+        raise UsageError(f"blobs must be a folder or an fsspec URL, not {blobs!r:.100}.")
+    return f"file://{Path(blobs).expanduser().absolute().as_posix()}"
 
 
 def _names(only: str | Sequence[str]) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from duto.envelope import DEFAULT_PRIORITY
+from duto.envelope import DEFAULT_PRIORITY, MAX_BLOB_BYTES
 from duto.errors import UsageError
 from duto.message import Message
 
@@ -17,6 +17,7 @@ class PipeOptions(Struct, frozen=True, omit_defaults=True):
     capacity: int | None = None
     format: str | None = None
     url: str | None = None
+    blobs: str | None = None
 
 
 class FilterSpec(Struct, frozen=True, kw_only=True):
@@ -60,6 +61,10 @@ class Traits(Struct, frozen=True):
     title: str
     features: frozenset[str]
     max_body_bytes: int
+    default_format: str | None
+
+    def body_limit(self, options: PipeOptions) -> int:
+        return MAX_BLOB_BYTES if options.blobs else self.max_body_bytes
 
     def require(self, feature: str, pipe: str) -> None:
         if feature not in self.features:

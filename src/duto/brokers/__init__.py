@@ -50,7 +50,7 @@ def resolve_url(url: str | None) -> str:
 
 def redact(url: str) -> str:
     """A URL without its credentials, fit for logs and records."""
-    if url.startswith(SQLITE_PREFIX):
+    if url.startswith((SQLITE_PREFIX, "file://")):
         return url
     url = re.sub(r"(?i)(\w*password\w*\s*=\s*)[^&]*", r"\1***", url)
     # Greedy, because people leave @ and / in passwords unescaped.
@@ -86,4 +86,5 @@ def open_broker(url: str, *, create: bool = True) -> Queue:
 @cache
 def traits_of(url: str) -> Traits:
     broker = broker_class(url)
-    return Traits(broker.title, frozenset(map(str, broker.features)), broker.max_body_bytes)
+    features = frozenset(map(str, broker.features))
+    return Traits(broker.title, features, broker.max_body_bytes, broker.default_format)

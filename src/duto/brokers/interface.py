@@ -48,6 +48,7 @@ class Queue(ABC):
     title: ClassVar[str]
     features: ClassVar[frozenset[Feature]]
     max_body_bytes: ClassVar[int] = MAX_BODY_BYTES
+    default_format: ClassVar[str | None] = None
     poll_seconds: ClassVar[float] = 0.25
     """How often an idle runner asks for work although `changed` gave no hint."""
 
@@ -135,6 +136,12 @@ class Queue(ABC):
 
     def write_records(self, records: Mapping[str, bytes | None]) -> None:  # noqa: B027
         """Set records in one commit. `None` removes one."""
+
+    def guarantee(self) -> str:
+        """What a runner says at start, where a hop is not simply atomic."""
+        if Feature.ATOMIC_HOP in self.features:
+            return ""
+        return f"On {self.title} a hop is at least once: a crash may repeat one."
 
     def warnings(self) -> list[str]:
         """Settings of this server or file that put messages at risk, each with its remedy."""

@@ -6,7 +6,19 @@ import sys
 import typer
 
 from duto import logs
-from duto.cli import control, dead, explain, purge, receive, run, send, status, wait
+from duto.cli import (
+    control,
+    dashboard,
+    dead,
+    explain,
+    purge,
+    receive,
+    run,
+    send,
+    status,
+    trace,
+    wait,
+)
 from duto.cli.terminal import say
 from duto.errors import DutoError, UsageError
 
@@ -25,8 +37,10 @@ def _commands() -> typer.Typer:
         control.scale,
         control.pause,
         control.resume,
+        trace.trace,
         wait.wait,
         purge.purge,
+        dashboard.dashboard,
     ):
         commands.command()(command)
     commands.add_typer(dead.commands, name="dead")

@@ -1,11 +1,13 @@
 """`duto dead`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
 
+from duto.blobs import MissingBlob, with_body
 from duto.brokers.interface import Queue
 from duto.brokers.records import DeadLetter
 from duto.cli.bodies import json_line, shown
@@ -35,6 +37,8 @@ def list_dead(
         for letter in broker.dead_letters(pipe):
             if everything or not ids or letter.envelope.id in ids:
                 count += 1
+                with suppress(MissingBlob):
+                    letter.envelope = with_body(letter.envelope, location.shelf)
                 if as_json:
                     emit(_as_json(letter, location.options.format))
                 else:
@@ -70,7 +74,7 @@ def _act(
 ) -> None:
     if bool(ids) == everything:
         raise UsageError(f"Give either ids or --all. `duto dead list {pipe}` shows the ids.")
-    count = locate(url, pipe).call(action)
+    count = locate(url, pipe).call_and_sweep(action)
     if count or not ids:
         say(f"{verb} {counted(count, 'dead letter')}.")
     _check_all_found(pipe, ids, count)

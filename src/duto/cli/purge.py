@@ -29,7 +29,7 @@ def purge(
         if answer.strip().lower() not in ("y", "yes"):
             say("Nothing was removed.")
             raise typer.Exit(1)
-    count = location.call(lambda broker: broker.purge(pipe, ids or None))
+    count = location.call_and_sweep(lambda broker: broker.purge(pipe, ids or None))
     say(f"Removed {counted(count, 'message')}.")
     if ids and count < len(set(ids)):
         raise UsageError(

@@ -6,7 +6,6 @@ import stat
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
 from itertools import islice
@@ -15,6 +14,7 @@ from typing import Annotated
 
 from typer import Option
 
+from duto.blobs import with_body
 from duto.checks import check_number, check_whole
 from duto.cli.bodies import json_line, shown
 from duto.cli.options import AsJson, PipeName, Url, locate
@@ -23,6 +23,7 @@ from duto.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope
 from duto.errors import DutoError, UsageError
 from duto.pipe.locator import Location
 from duto.pipe.receiving import receiving
+from duto.system import sync_folder
 
 _SUFFIXES = {TEXT: ".txt", JSON: ".json", MSGPACK: ".msgpack"}
 
@@ -43,7 +44,7 @@ def receive(
         check_whole("--limit", limit)
     check_number("--wait", wait, zero=True)
     location = locate(url, pipe)
-    write = partial(_write, location.options.format, out, as_json)
+    write = partial(_write, location, out, as_json)
     try:
         if out is not None:
             out.mkdir(parents=True, exist_ok=True)
@@ -87,7 +88,8 @@ def _take(
             limit -= written
 
 
-def _write(format: str | None, out: Path | None, as_json: bool, envelope: Envelope) -> None:
+def _write(location: Location, out: Path | None, as_json: bool, envelope: Envelope) -> None:
+    envelope, format = with_body(envelope, location.shelf), location.options.format
     if out is not None:
         path = _save(out, envelope)
         emit(json_line(envelope, format, file=str(path)) if as_json else str(path))
@@ -118,9 +120,6 @@ def _save(folder: Path, envelope: Envelope) -> Path:
 
 def _make_durable(out: Path | None) -> None:
     if out is not None:
-        with suppress(PermissionError):  # Windows cannot open a folder.
-            folder = os.open(out, os.O_RDONLY)
-            os.fsync(folder)
-            os.close(folder)
+        sync_folder(out)
     elif stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
         os.fsync(sys.stdout.fileno())

@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
 from types import ModuleType
@@ -52,6 +52,9 @@ def run(
     grace: Annotated[
         float, Option(metavar="SECONDS", help="How long calls may take to finish at a stop.")
     ] = DEFAULT_GRACE_SECONDS,
+    dashboard: Annotated[
+        str | None, Option(metavar="[HOST:]PORT", help="Serve the dashboard meanwhile.")
+    ] = None,
     log_format: Annotated[LogFormat, Option(help="Of standard error.")] = LogFormat.text,
     url: Url = None,
 ) -> None:
@@ -65,7 +68,13 @@ def run(
     plan = app._plan()
     options = RunOptions(drain, only or [], workers, lease, grace, log_format)
     is_text = log_format is LogFormat.text
-    with _showing_progress(plan.url) if drain and is_text else nullcontext():
+    with ExitStack() as company:
+        if dashboard is not None:
+            from duto.dashboard import alongside
+
+            company.enter_context(alongside(plan.url, dashboard))
+        if drain and is_text:
+            company.enter_context(_showing_progress(plan.url))
         result = foreground.run(plan, options)
     if not result.is_drained:
         return

@@ -49,7 +49,9 @@ class FilterSample(Struct, omit_defaults=True):
     time: dict[Activity, float] = {}
     """Seconds, summed over slots."""
     consumed: int = 0
+    gave: int = 0
     outputs: dict[str, int] = {}
+    """What it adds to the work of each pipe. A join's is its groups, not their parts."""
     service: float = 0.0
     """Seconds that the finished calls took."""
     longest_call: float = 0.0
@@ -126,7 +128,7 @@ def total(samples: Iterable[FilterSample]) -> FilterSample:
     outputs: Counter[str] = Counter()
     took: Counter[int] = Counter()
     for sample in samples:
-        for name in ("consumed", "service", "claimed", "waited", "cpu", "cpu_wait"):
+        for name in ("consumed", "gave", "service", "claimed", "waited", "cpu", "cpu_wait"):
             setattr(summed, name, getattr(summed, name) + getattr(sample, name))
         for name in ("workers", "longest_call", "backlog", "in_flight", "profile", "ceiling"):
             setattr(summed, name, getattr(sample, name))

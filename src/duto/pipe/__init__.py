@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+from duto import spans
+from duto.blobs import with_body
 from duto.brokers.records import Delivery
 from duto.checks import check_number, check_whole
 from duto.codecs import decode
@@ -47,7 +49,8 @@ class Pipe:
         """
         settings = _settings(key, priority, delay, ttl, dedupe, headers)
         sender = Sender(self._locator, self.name, timeout, connection)
-        sender.store([sender.prepare(body, settings)])
+        with spans.sending(self.name):
+            sender.store([sender.prepare(body, settings)])
         return sender.last_id
 
     async def asend(
@@ -67,9 +70,10 @@ class Pipe:
 
         settings = _settings(key, priority, delay, ttl, dedupe, headers)
         sender = await asyncio.to_thread(Sender, self._locator, self.name, timeout)
-        unsent = [sender.prepare(body, settings)]
-        while unsent:
-            await asyncio.sleep(await asyncio.to_thread(sender.offer, unsent))
+        with spans.sending(self.name):
+            unsent = [sender.prepare(body, settings)]
+            while unsent:
+                await asyncio.sleep(await asyncio.to_thread(sender.offer, unsent))
         return sender.last_id
 
     def send_many(
@@ -82,7 +86,8 @@ class Pipe:
                 "Use send, or put it in a list."
             )
         sender = Sender(self._locator, self.name, timeout, connection)
-        sender.stream(map(sender.prepare, messages))
+        with spans.sending(self.name):
+            sender.stream(map(sender.prepare, messages))
         return sender.sent
 
     @contextmanager
@@ -100,8 +105,9 @@ class Pipe:
         def arrivals() -> Iterator[Message[Any]]:
             while len(iterated) < limit and (page := receiver.take(limit - len(iterated), until)):
                 for delivery in page:
+                    message = _opened(delivery.envelope, location, delivery.attempts + 1)
                     iterated.append(delivery)
-                    yield _opened(delivery.envelope, location, delivery.attempts + 1)
+                    yield message
 
         with receiving(location) as receiver:
             yield arrivals()
@@ -129,5 +135,6 @@ def _settings(
 
 
 def _opened(envelope: Envelope, location: Location, attempt: int = 1) -> Message[Any]:
+    envelope = with_body(envelope, location.shelf)
     body = decode(envelope.body, envelope.content_type, location.options.format)
     return delivered(envelope, body, attempt)

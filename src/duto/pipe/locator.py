@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from msgspec.structs import replace
-
 from duto import loading
+from duto.blobs import Shelf, shelf_of
+from duto.blobs.sweeping import sweeping_after
 from duto.brokers import resolve_url, traits_of
 from duto.brokers.interface import Queue
 from duto.catalog import Catalog
@@ -29,12 +29,30 @@ class Location(NamedTuple):
     def call(self, job: Callable[[Queue], T]) -> T:
         return self.connections.call(self.url, job)
 
+    def call_and_sweep(self, job: Callable[[Queue], T]) -> T:
+        """For a job that may remove messages, and so free their blobs."""
+        with (
+            self.connections.borrow(self.url) as broker,
+            sweeping_after(self.shelf, broker, self.pipe),
+        ):
+            return self.call(job)
+
+    @property
+    def shelf(self) -> Shelf | None:
+        return shelf_of(self.pipe, self.url, self.options)
+
 
 class Locator:
     """The code's own declarations decide. For other pipes, the records of runners do."""
 
     def __init__(
-        self, name: str, url: str | None, pipes: Mapping[str, PipeOptions], *, create: bool = True
+        self,
+        name: str,
+        url: str | None,
+        pipes: Mapping[str, PipeOptions],
+        *,
+        blobs: str | None = None,
+        create: bool = True,
     ) -> None:
         self.name = name
         self.declared_url = url
@@ -42,6 +60,7 @@ class Locator:
         self.sandbox: str | None = None
         """While set, every pipe is on this broker, with no capacity."""
         self._declared = pipes
+        self._blobs = blobs
         self._catalog: tuple[float, Catalog | None] = (-math.inf, None)
 
     @property
@@ -73,7 +92,7 @@ class Locator:
         if pipe in self._declared or self.sandbox:
             options = self._placed(self._declared.get(pipe, PipeOptions()))
         else:
-            options = self.catalog().options(pipe)
+            options = self._placed(self.catalog().options(pipe))
         return Location(pipe, options.url or self.url, options, self.connections)
 
     def plan(self, filters: list[FilterSpec]) -> Plan:
@@ -91,7 +110,10 @@ class Locator:
     def _placed(self, options: PipeOptions) -> PipeOptions:
         if self.sandbox:
             return PipeOptions(format=options.format)
-        if options.url is None:
-            return options
-        url = resolve_url(options.url)
-        return replace(options, url=None if url == self.url else url)
+        url = resolve_url(options.url) if options.url else self.url
+        return PipeOptions(
+            options.capacity,
+            options.format or traits_of(url).default_format,
+            None if url == self.url else url,
+            self._blobs or options.blobs,
+        )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from duto.blobs import names_in
 from duto.brokers.interface import Queue
 from duto.brokers.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement
 from duto.envelope import new_id
@@ -50,6 +51,8 @@ class Receiver:
     def remove(self, deliveries: list[Delivery]) -> None:
         if deliveries:
             self._exchange(settled={self._location.pipe: Settlement(done=deliveries)})
+            if shelf := self._location.shelf:
+                shelf.delete(names_in(deliveries))
 
     def renew_until_closed(self) -> None:
         while not self._closed.wait(self._lease.seconds / 5):

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from duto import loading
+from duto import loading, spans
+from duto.blobs.shelf import RETENTION_SECONDS, Shelf, Writer, age_of
 from duto.brokers import traits_of
 from duto.brokers.interface import Feature
 from duto.brokers.records import CLAIM_BYTES
@@ -36,11 +37,15 @@ class Sender:
         self.last_id = ""
         self._location = locator.locate(pipe)
         self._traits = traits_of(self._location.url)
-        self._encode = Encoder(self._location.options.format, self._traits.max_body_bytes)
+        options = self._location.options
+        self._encode = Encoder(options.format, self._traits.body_limit(options))
+        self._shelf = self._location.shelf
+        self._shelved: dict[str, bytes] = {}
+        self._has_spans = spans.are_wanted()
         self._timeout = math.inf if timeout is None else timeout
         self._connection = connection
         self._full_since: float | None = None
-        if self._location.options.capacity is not None:
+        if options.capacity is not None:
             self._traits.require(Feature.CAPACITY, pipe)
 
     def prepare(self, item: Any, settings: Message[Any] | None = None) -> Outgoing:
@@ -48,6 +53,8 @@ class Sender:
         pipe, id = self._location.pipe, new_id()
         own = item if isinstance(item, Message) else None
         output = Outgoing(pipe, Envelope(id, id, *self._encode(own.body if own else item)))
+        if self._has_spans:
+            spans.carry(output.envelope)
         for message in (settings, own):
             if message is not None:
                 if message.to not in (None, pipe, [pipe], (pipe,)):
@@ -62,17 +69,23 @@ class Sender:
     def offer(self, messages: list[Outgoing]) -> float:
         """Store those that fit and take them off the list. Gives the seconds to wait for room."""
         location = self._location
+        if self._shelf is not None:
+            self._shelve(self._shelf, messages)
         if self._connection is None:
             ids = location.call(lambda broker: broker.send(messages, location.options.capacity))
         else:
             with location.connections.borrow(location.url) as broker:
                 ids = broker.send_within(self._connection, messages)
         self.sent += len(ids)
-        self.duplicates += sum(id != m.envelope.id for id, m in zip(ids, messages, strict=False))
+        repeats = [m for id, m in zip(ids, messages, strict=False) if id != m.envelope.id]
+        self.duplicates += len(repeats)
+        self._unshelve(repeats)
         del messages[: len(ids)]
         if ids:
             self.last_id, self._full_since = ids[-1], None
-        return self._pause() if messages else 0.0
+        if not messages:
+            self._shelved.clear()
+        return self._pause(messages) if messages else 0.0
 
     def store(self, messages: list[Outgoing]) -> None:
         while messages:
@@ -92,11 +105,25 @@ class Sender:
             error.add_note(f"Sent to {self._location.pipe!r} before this: {self.sent}.")
             raise
 
-    def _pause(self) -> float:
+    def _shelve(self, shelf: Shelf, messages: list[Outgoing]) -> None:
+        for envelope in (message.envelope for message in messages):
+            if envelope.blob is not None and age_of(envelope.blob) > RETENTION_SECONDS / 2:
+                # It has waited so long for room that a sweep may soon take its blob.
+                envelope.body = self._shelved[envelope.id]
+            if len(envelope.body) > shelf.threshold:
+                self._shelved[envelope.id] = envelope.body
+                envelope.body, envelope.blob = b"", shelf.put(envelope.body, Writer.SENDER)
+
+    def _unshelve(self, unstored: list[Outgoing]) -> None:
+        if self._shelf is not None:
+            self._shelf.delete(m.envelope.blob for m in unstored if m.envelope.blob)
+
+    def _pause(self, unstored: list[Outgoing]) -> float:
         now = time.monotonic()
         self._full_since = self._full_since or now
         waited = now - self._full_since
         if waited >= self._timeout:
+            self._unshelve(unstored)
             raise PipeFull(
                 f"Pipe {self._location.pipe!r} is full (capacity "
                 f"{self._location.options.capacity:,}), and no room came in {self._timeout:g} s. "

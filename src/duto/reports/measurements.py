@@ -31,7 +31,7 @@ def measure(observed: Observed) -> Measurements:
         median=percentile(totals.took, 0.5),
         p95=percentile(totals.took, 0.95),
         wait=totals.waited / totals.claimed if totals.claimed else None,
-        outputs_per_input=sum(observed.profile.outputs.values()) if observed.profile else None,
+        outputs_per_input=totals.gave / totals.consumed if totals.consumed else None,
         busy=observed.share(Activity.BUSY),
         cpu=observed.cores / max(observed.workers, 1),
         starved=observed.share(Activity.STARVED),

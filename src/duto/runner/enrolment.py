@@ -40,6 +40,8 @@ def enrol(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> None
                     f"{runner.pid} on {runner.host}), and a pipe has one filter. Stop that runner, "
                     "or use another pipe or broker."
                 )
+    if guarantee := broker.guarantee():
+        log.info("%s", guarantee)
     for warning in broker.warnings():
         log.warning("%s", warning)
     if isinstance(broker, Store):

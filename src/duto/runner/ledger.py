@@ -3,13 +3,17 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 
+from duto.blobs import names_in
 from duto.brokers.records import Death, Delivery, Lease, Parcel, PutBack, Tally
 from duto.envelope import Outgoing
-from duto.plan import FilterSpec
+from duto.history import Ending
+from duto.plan import FilterSpec, Plan
 from duto.policy import Failure, Verdict, after_failure
+from duto.runner.chronicle import Chronicle
+from duto.runner.janitor import Janitor
 from duto.runner.link import Link
 from duto.runner.meter import Meter
 from duto.text import duration, one_line, printable
@@ -23,17 +27,26 @@ LOG_SECONDS = 5.0
 
 class Ledger:
     def __init__(
-        self, spec: FilterSpec, source: Link, destination: Link, home: Link, meter: Meter
+        self,
+        plan: Plan,
+        spec: FilterSpec,
+        links: Mapping[str, Link],
+        meter: Meter,
+        janitor: Janitor,
     ) -> None:
-        self.source = source
-        self.destination = destination
+        self.source = links[plan.url_of(spec.pipe)]
+        self.destination = links[plan.url_of(spec.to[0])] if spec.to else self.source
         self.forwarding = 0
         """Inputs whose outputs are on their way to another broker."""
         self.fan_out = dict.fromkeys(spec.to, 1.0)
         """Recent outputs per input."""
         self._spec = spec
-        self._home = home
+        self._home = links[plan.url]
         self._meter = meter
+        self._janitor = janitor
+        self._groups_opened = sum(other.of == spec.pipe for other in plan.filters)
+        """By each hop. The messages that will call their joins are among its outputs."""
+        self._chronicle = Chronicle(spec, self._home)
         self._is_first = True
         self._has_shown_traceback = False
         self._log_allowance = float(LOGGED_AT_ONCE)
@@ -41,15 +54,17 @@ class Ledger:
         self._unlogged = 0
 
     def record(self, deliveries: Iterable[Delivery], outcomes: Iterable[Outcome]) -> None:
-        done, given = [], []
+        done, successes = [], []
         for delivery, outcome in zip(deliveries, outcomes, strict=False):
             if outcome.failure is None:
                 done.append(delivery)
-                given.append(outcome.outputs)
+                successes.append(outcome)
             else:
-                self._fail(delivery, outcome.failure)
+                self._fail(delivery, outcome.failure, outcome.took)
         if not done:
             return
+        self._chronicle.done(done, successes)
+        given = [outcome.outputs for outcome in successes]
         outputs = [output for outputs in given for output in outputs]
         self._count(given, outputs)
         if self.destination is self.source or not outputs:
@@ -68,7 +83,13 @@ class Ledger:
         for delivery in deliveries:
             self.source.settlement(self._spec.pipe).put_back.append(PutBack(delivery))
 
-    def bury(self, death: Death) -> None:
+    def refuse(self, death: Death) -> None:
+        """A message that is not to be run."""
+        attempt = death.delivery.attempts + 1
+        self._chronicle.unfinished(death.delivery, attempt, 0.0, Ending.DEAD, death.error)
+        self._bury(death)
+
+    def _bury(self, death: Death) -> None:
         self.source.settlement(self._spec.pipe).dead.append(death)
         self.source.change_load(self._spec.pipe, -1)
         self._meter.sample.consumed += 1
@@ -77,6 +98,10 @@ class Ledger:
     def _finish(self, done: list[Delivery]) -> None:
         self.source.settlement(self._spec.pipe).done += done
         self.source.change_load(self._spec.pipe, -len(done))
+        if self._janitor.keeps(self._spec.pipe):
+            self.source.after_commit.append(
+                partial(self._janitor.delete, self._spec.pipe, names_in(done))
+            )
 
     def _forwarded(self, done: list[Delivery], lease: Lease) -> None:
         self.forwarding -= len(done)
@@ -87,7 +112,7 @@ class Ledger:
         tally = self._tally()
         tally.processed += len(given)
         if self._spec.to:
-            tally.dropped += sum(not outputs or _only_opens_groups(outputs) for outputs in given)
+            tally.dropped += list(map(len, given)).count(self._groups_opened)
         self._meter.sample.consumed += len(given)
         # A part that is parked at its join is neither load nor work for the join.
         sent = Counter(
@@ -98,18 +123,23 @@ class Ledger:
             ]
         )
         self._meter.outputs.update(sent)
+        self._meter.sample.gave += len(outputs) - self._groups_opened * len(given)
         weight = 1.0 if self._is_first else min(1.0, len(given) / 20)
         self._is_first = False
         for pipe, ratio in self.fan_out.items():
             self.fan_out[pipe] += (sent[pipe] / len(given) - ratio) * weight
             self.destination.change_load(pipe, sent[pipe])
 
-    def _fail(self, delivery: Delivery, failure: Failure) -> None:
+    def _fail(self, delivery: Delivery, failure: Failure, took: float) -> None:
+        attempt = delivery.attempts + 1
         fate = after_failure(self._spec, delivery, failure)
+        retried = Ending.DEFERRED if failure.verdict is Verdict.DEFER else Ending.FAILED
+        ending = Ending.DEAD if isinstance(fate, Death) else retried
+        self._chronicle.unfinished(delivery, attempt, took, ending, failure.error)
         if failure.verdict in (Verdict.RETRY, Verdict.REJECT):
             self._tally().failed += 1
         if isinstance(fate, Death):
-            self.bury(fate)
+            self._bury(fate)
             return
         self.source.settlement(self._spec.pipe).put_back.append(fate)
         if failure.verdict is Verdict.RETRY:
@@ -143,7 +173,3 @@ class Ledger:
             text += "\n" + printable(traceback)
         self._unlogged = 0
         log.log(level, "%s", text)
-
-
-def _only_opens_groups(outputs: list[Outgoing]) -> bool:
-    return outputs[0].envelope.original is not None and all(o.envelope.original for o in outputs)

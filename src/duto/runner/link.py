@@ -7,10 +7,22 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
 
+from duto import history
 from duto.brokers.interface import Queue
-from duto.brokers.records import Claim, Delivery, Depth, Lease, Parcel, Reply, Round, Settlement
-from duto.envelope import new_id
+from duto.brokers.records import (
+    Claim,
+    Delivery,
+    Depth,
+    Entry,
+    Lease,
+    Parcel,
+    Reply,
+    Round,
+    Settlement,
+)
+from duto.envelope import new_id, pack
 from duto.errors import LeaseLost
+from duto.history import Passage
 from duto.runner.line import Line
 from duto.runner.mailbox import Mailbox
 
@@ -50,6 +62,7 @@ class Link:
         self._parcels: list[Parcel] = []
         self._after_parcels: list[Callable[[], None]] = []
         self._is_hinted = False
+        self._replied_at = 0.0
         self._started_at = -math.inf
         self._in_contact_since = math.inf
         self._recovered_at = 0.0
@@ -61,7 +74,11 @@ class Link:
 
     @property
     def has_unsent(self) -> bool:
-        return bool(self.next.settled or self.next.outputs or self._parcels)
+        return bool(self.next.settled or self.next.outputs or self._parcels or self.history)
+
+    def clock(self) -> float:
+        """The broker's, as near as the last reply tells."""
+        return self.now + time.monotonic() - self._replied_at
 
     def hint(self) -> None:
         self._is_hinted = True
@@ -104,6 +121,8 @@ class Link:
 
     def _open_lease(self) -> None:
         self.next = Round(lease=Lease(new_id(), self._lease_seconds), number=1)
+        self.history: list[Passage] = []
+        self.after_commit: list[Callable[[], None]] = []
         self._sent_note: bytes | None = None
 
     def _start(self, now: float) -> None:
@@ -122,7 +141,12 @@ class Link:
         for pipe in self._loads:
             self._loads[pipe] += self._load_changes[pipe]
         self._load_changes.clear()
+        if self.history:
+            bounds = history.KEEP_SECONDS, history.KEEP_BYTES
+            round.entries.append(Entry(history.JOURNAL, pack(self.history), *bounds))
+            self.history = []
         self.next = Round(lease=round.lease, number=round.number + 1)
+        after_commit, self.after_commit = self.after_commit, []
         parcels, self._parcels = self._parcels, []
         after_parcels, self._after_parcels = self._after_parcels, []
         was_surveying = bool(self.survey)
@@ -144,6 +168,8 @@ class Link:
                 action()
             if isinstance(reply, Reply):
                 self._take(round, reply)
+                for action in after_commit:
+                    action()
                 if was_surveying:
                     self.survey = {}
             elif not round.last:
@@ -155,7 +181,7 @@ class Link:
         now = time.monotonic()
         if reply.now - self.now > self._lease_seconds * 0.6:
             self._in_contact_since = now
-        self.now = reply.now
+        self.now, self._replied_at = reply.now, now
         self.round_seconds += (min(now - self._started_at, 1.0) - self.round_seconds) / 4
         self.depths |= reply.depths
         self._loads = {pipe: reply.depths[pipe].load for pipe in self.capacities}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from duto.brokers.interface import Feature, Store
+from duto.brokers.interface import Store
 from duto.brokers.records import Depth
 from duto.catalog import RunnerNote
 from duto.constraint.samples import BACKLOG_LIMIT, Sample
@@ -22,6 +22,7 @@ from duto.plan import FilterSpec, Plan, RunOptions
 from duto.runner.backpressure import BackPressure
 from duto.runner.drain import Drain
 from duto.runner.enrolment import Neighbourhood, enrol, look_around
+from duto.runner.janitor import Janitor
 from duto.runner.ledger import Ledger
 from duto.runner.link import Link
 from duto.runner.mailbox import Mailbox
@@ -61,6 +62,7 @@ class Runner:
             for spec in Topology(plan.filters).in_flow_order()
             if spec.name in options.only or not options.only
         ]
+        self._janitor = Janitor(plan, {pipe for s in self._specs for pipe in (s.pipe, *s.to)})
         self._mailbox = Mailbox()
         self._links: dict[str, Link] = {}
         self._stations: dict[str, Station] = {}
@@ -111,14 +113,12 @@ class Runner:
 
     def _station(self, spec: FilterSpec) -> Station:
         plan = self._plan
-        source = self._link(plan.url_of(spec.pipe))
-        destination = self._link(plan.url_of(spec.to[0])) if spec.to else source
-        destination.capacities |= self._back_pressure.guards[spec.pipe]
         meter = Meter(spec)
-        ledger = Ledger(spec, source, destination, self._home, meter)
+        ledger = Ledger(plan, spec, self._links, meter, self._janitor)
+        ledger.destination.capacities |= self._back_pressure.guards[spec.pipe]
         assignment = Assignment(plan, spec.name, import_path(), self._options.log_format)
         station = Station(spec, assignment, self._mailbox, ledger, meter, self._back_pressure.room)
-        source.readers[spec.pipe] = station
+        ledger.source.readers[spec.pipe] = station
         return station
 
     def _start(self) -> bool:
@@ -147,10 +147,6 @@ class Runner:
     def _announce(self) -> None:
         names = ", ".join(spec.name for spec in self._specs)
         log.info("Running %s on %s.", names, self._home.line.name)
-        for link in self._links.values():
-            broker = link.line.broker
-            if Feature.ATOMIC_HOP not in broker.features:
-                log.info("On %s a hop is at least once: a crash may repeat one.", broker.title)
         least = sum(station.crew.target for station in self._stations.values())
         if self._options.workers is not None and least > self._options.workers:
             log.info("The filters need %s, which is over the budget.", counted(least, "worker"))
@@ -180,7 +176,10 @@ class Runner:
                 sampled_at = now
                 self._update_notes()
                 self._look_around()
+                self._janitor.sweep_if_due(now)
         self._scaling.step(time.monotonic(), last=True)
+        if self._is_drained:
+            self._janitor.sweep()
 
     def _begin_survey(self, now: float) -> None:
         self._is_surveying, self._surveyed_at = True, now
@@ -294,3 +293,4 @@ class Runner:
         for link in self._links.values():
             link.line.close()
         self._mailbox.close()
+        self._janitor.close()

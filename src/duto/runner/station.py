@@ -84,7 +84,7 @@ class Station:
             size += len(envelope.body)
             waited += reply.now - envelope.sent_at
             if (envelope.ttl or delivery.strikes) and (death := unfit_to_run(delivery, reply.now)):
-                self.ledger.bury(death)
+                self.ledger.refuse(death)
             else:
                 self._waiting.append(delivery)
         self.held += len(self._waiting) - before

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 
 def launch(
@@ -82,3 +83,12 @@ def kill_tree(process: subprocess.Popen[bytes]) -> None:
     for stray in strays:  # Those that left the group.
         with suppress(psutil.Error):
             stray.kill()
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder durable."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -8,6 +8,7 @@ import sys
 import threading
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -63,3 +64,7 @@ def _kill(pid: int) -> None:
         for member in [*root.children(recursive=True), root]:
             with suppress(psutil.Error):
                 member.kill()
+
+
+def sync_folder(folder: Path) -> None:
+    """Windows has no such call, as NTFS journals names itself."""

@@ -7,12 +7,13 @@ import sys
 import traceback
 from contextlib import suppress
 
-from duto import loading, logs, system
+from duto import loading, logs, spans, system
 from duto.errors import UsageError
 from duto.system.channel import Channel
 from duto.worker.hop import Hop
 from duto.worker.protocol import Assignment, Ready, Slate, StartFailed, ToWorker
 from duto.worker.serving import Caller, serve
+from duto.worker.traced import TracedHop
 
 
 def _build(assignment: Assignment) -> Caller:
@@ -23,7 +24,8 @@ def _build(assignment: Assignment) -> Caller:
     code = loading.load(plan.code[spec.name], spec.name)
     logs.tag_records(spec.name)
     logs.show(logging.getLogger(), assignment.log_format)
-    return Caller(lambda: Hop(plan, spec, code), is_async=spec.is_async)
+    hop = TracedHop if spans.are_wanted() else Hop
+    return Caller(lambda: hop(plan, spec, code), is_async=spec.is_async)
 
 
 def _work() -> None:

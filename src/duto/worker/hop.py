@@ -5,6 +5,7 @@ import traceback
 from types import GeneratorType
 from typing import Any
 
+from duto.blobs import MissingBlob
 from duto.brokers.records import Delivery
 from duto.codecs import BodyError
 from duto.envelope import MIB, Envelope, Outgoing
@@ -20,7 +21,7 @@ from duto.worker.protocol import Outcome
 from duto.worker.routing import Router
 
 MAX_OUTPUTS = 1_000_000
-MAX_OUTPUT_BYTES = 1024 * MIB
+MAX_OUTPUT_BYTES = 512 * MIB
 MAX_ERROR_CHARACTERS = 2000
 MAX_TRACEBACK_CHARACTERS = 20_000
 
@@ -99,16 +100,25 @@ class Hop:
     def _arguments(self, delivery: Delivery) -> tuple[Any, ...]:
         signature = self._signature
         if self.spec.of is None:
-            return (_value(signature.input, delivery.envelope, delivery),)
+            return (self._value(signature.input, delivery.envelope, delivery),)
         if delivery.parts is None:
             raise _Refused(
                 "The message reached a join with no group: its group was discarded, or it did not "
                 f"come of a message in {self.spec.of!r}. Send the original there."
             )
-        parts = [_value(signature.input, part, delivery) for part in delivery.parts]
+        parts = [self._value(signature.input, part, delivery) for part in delivery.parts]
         if signature.original is None:
             return (parts,)
-        return parts, _value(signature.original, delivery.envelope, delivery)
+        return parts, self._value(signature.original, delivery.envelope, delivery)
+
+    def _value(self, parameter: Parameter, envelope: Envelope, delivery: Delivery) -> Any:
+        try:
+            if envelope.blob is not None:
+                envelope = self._router.with_body(envelope)
+            body = parameter.decode(envelope.body, envelope.content_type)
+        except (BodyError, MissingBlob) as error:
+            raise _Refused(error) from None
+        return delivered(envelope, body, delivery.attempts + 1) if parameter.wants_message else body
 
     def _outcome(self, delivery: Delivery, result: Any) -> Outcome:
         source = delivery.envelope
@@ -137,14 +147,6 @@ class Hop:
         verdict = Verdict.REJECT if isinstance(error, Reject | _Refused) else Verdict.RETRY
         texts = storable(text, MAX_ERROR_CHARACTERS), storable(trace, MAX_TRACEBACK_CHARACTERS)
         return Outcome([], failure=Failure(verdict, *texts))
-
-
-def _value(parameter: Parameter, envelope: Envelope, delivery: Delivery) -> Any:
-    try:
-        body = parameter.decode(envelope.body, envelope.content_type)
-    except BodyError as error:
-        raise _Refused(error) from None
-    return delivered(envelope, body, delivery.attempts + 1) if parameter.wants_message else body
 
 
 def _route(router: Router, source: Envelope, value: Any, outputs: list[Outgoing]) -> None:

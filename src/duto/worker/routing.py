@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from duto.blobs import Writer, shelf_of, with_body
 from duto.codecs import Encoder
 from duto.envelope import Envelope, Membership, Outgoing, derived_id
 from duto.errors import UsageError
@@ -19,7 +20,8 @@ class Router:
         self._spec = spec
         self._brokers = {to: plan.traits[plan.url_of(to)] for to in spec.to}
         self._encoders = {
-            to: Encoder(plan.pipes[to].format, self._brokers[to].max_body_bytes) for to in spec.to
+            to: Encoder(plan.pipes[to].format, self._brokers[to].body_limit(plan.pipes[to]))
+            for to in spec.to
         }
         topology = Topology(plan.filters)
         self._regions = {join.pipe: topology.region(join) for join in topology.joins}
@@ -29,6 +31,16 @@ class Router:
             key=lambda pipe: -len(self._regions[pipe]),
         )
         self._has_warned = False
+        self._shelves = {
+            pipe: shelf
+            for pipe in (spec.pipe, *spec.to, *self._opens)
+            if (shelf := shelf_of(pipe, plan.url_of(pipe), plan.pipes[pipe]))
+        }
+        is_one_broker = all(plan.url_of(to) == plan.url_of(spec.pipe) for to in spec.to)
+        self._writer = Writer.HOP if is_one_broker else Writer.SENDER
+
+    def with_body(self, envelope: Envelope) -> Envelope:
+        return with_body(envelope, self._shelves.get(self._spec.pipe))
 
     def add(self, source: Envelope, value: Any, outputs: list[Outgoing]) -> None:
         """Encode a value now, since a generator may change it before it yields again."""
@@ -45,7 +57,7 @@ class Router:
             )
         for pipe in pipes:
             body, content_type = self._encoders[pipe](value)
-            id = derived_id(source, len(outputs), pipe)
+            id = derived_id(source.id, source.trace, len(outputs), pipe)
             output = Outgoing(
                 pipe,
                 Envelope(
@@ -59,9 +71,17 @@ class Router:
             outputs.append(output)
 
     def seal(self, source: Envelope, outputs: list[Outgoing]) -> list[Outgoing]:
+        """Finish the outputs of a call that succeeded."""
+        if source.groups or self._opens:
+            self._group(source, outputs)
+        for output in outputs if self._shelves else ():
+            shelf, envelope = self._shelves[output.pipe], output.envelope
+            if len(envelope.body) > shelf.threshold:
+                envelope.body, envelope.blob = b"", shelf.put(envelope.body, self._writer)
+        return outputs
+
+    def _group(self, source: Envelope, outputs: list[Outgoing]) -> None:
         """Open this hop's groups, and give each output its place in those it can reach."""
-        if not (source.groups or self._opens):
-            return outputs
         memberships = list(source.groups or ())
         for join in self._opens:
             caller = self._caller(source, join)
@@ -75,7 +95,6 @@ class Router:
             groups = output.envelope.groups or ()
             if arrived := [member for member in groups if member.join == output.pipe]:
                 output.envelope.groups = arrived
-        return outputs
 
     def _enrol(self, member: Membership, outputs: list[Outgoing]) -> None:
         region = self._regions.get(member.join, ())
@@ -87,9 +106,9 @@ class Router:
 
     def _caller(self, source: Envelope, join: str) -> Envelope:
         return Envelope(
-            derived_id(source, -1, join),
+            derived_id(source.id, source.trace, -1, join),
             source.trace,
-            source.body,
+            self.with_body(source).body,
             source.content_type,
             priority=source.priority,
             key=source.key,

@@ -1,0 +1,141 @@
+"""One pipe's blobs, at an fsspec location. Each is owned by one message."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from enum import StrEnum
+from functools import cache
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from duto.brokers import redact, traits_of
+from duto.brokers.records import Delivery
+from duto.envelope import Envelope, new_id
+from duto.errors import DutoError, UsageError
+from duto.plan import PipeOptions
+from duto.system import sync_folder
+
+log = logging.getLogger("duto")
+
+COMFORTABLE_BYTES = 256 * 1024
+RETENTION_SECONDS = 7 * 24 * 3600
+"""How long a writer that holds no lease has to commit its message."""
+
+# Format 1: the pipe's tag, the writer, and an id that starts with the millisecond.
+_NAME = re.compile(r"duto1-([0-9a-f]{16})-([hs])-([0-9a-f]{11})[0-9a-f]{18}")
+
+
+class Writer(StrEnum):
+    HOP = "h"
+    """Commits under a lease, together with its input's removal."""
+    SENDER = "s"
+
+
+class MissingBlob(DutoError):
+    """No retry will bring the body back."""
+
+
+class Shelf:
+    def __init__(self, location: str, broker_url: str, pipe: str) -> None:
+        self.threshold = min(COMFORTABLE_BYTES, traits_of(broker_url).max_body_bytes)
+        self._shown = redact(location)
+        self._tag = blake2b(f"{redact(broker_url)} {pipe}".encode(), digest_size=8).hexdigest()
+        self._files, self._root = _file_system(location)
+
+    def put(self, body: bytes, writer: Writer) -> str:
+        name = f"duto1-{self._tag}-{writer}-{new_id()}"
+        try:
+            if getattr(self._files, "local_file", False):
+                _write_durably(Path(self._path(name)), body)
+            else:
+                self._files.pipe_file(self._path(name), body)
+        except Exception as error:
+            raise DutoError(
+                f"Cannot write a body to {self._shown}: {error}. Check blobs=."
+            ) from None
+        return name
+
+    def get(self, name: str) -> bytes:
+        if not _NAME.fullmatch(name):
+            raise MissingBlob(f"The message refers to {name!r:.100}, which is no blob's name.")
+        try:
+            body: bytes = self._files.cat_file(self._path(name))
+        except FileNotFoundError:
+            raise MissingBlob(
+                f"The message's body, {name}, is not in {self._shown}. All machines need the same "
+                "blobs= location. On an at-least-once broker, this may repeat a finished message."
+            ) from None
+        except Exception as error:
+            raise DutoError(f"Cannot read {name} in {self._shown}: {error}.") from None
+        return body
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Never raises: a later sweep takes what this leaves."""
+        for name in filter(_NAME.fullmatch, names):
+            try:
+                with suppress(FileNotFoundError):
+                    self._files.rm_file(self._path(name))
+            except Exception as error:
+                log.warning("Cannot delete %s in %s: %s.", name, self._shown, error)
+
+    def listing(self) -> dict[str, Writer]:
+        self._files.invalidate_cache()
+        paths = self._files.ls(self._root, detail=False) if self._files.exists(self._root) else ()
+        found = (_NAME.fullmatch(path.rpartition("/")[2]) for path in paths)
+        return {name[0]: Writer(name[2]) for name in found if name and name[1] == self._tag}
+
+    def _path(self, name: str) -> str:
+        return f"{self._root.rstrip('/')}/{name}"
+
+
+@cache
+def shelf_of(pipe: str, broker_url: str, options: PipeOptions) -> Shelf | None:
+    return None if options.blobs is None else Shelf(options.blobs, broker_url, pipe)
+
+
+def age_of(name: str) -> float:
+    found = _NAME.fullmatch(name)
+    return time.time() - int(found[3], 16) / 1000 if found else 0.0
+
+
+def with_body(envelope: Envelope, shelf: Shelf | None) -> Envelope:
+    if envelope.blob is None:
+        return envelope
+    if shelf is None:
+        raise MissingBlob("The message's body is a blob. Give the pipeline its blobs= location.")
+    return replace(envelope, body=shelf.get(envelope.blob), blob=None)
+
+
+def names_in(deliveries: Iterable[Delivery]) -> list[str]:
+    return [e.blob for d in deliveries for e in (d.envelope, *(d.parts or ())) if e.blob]
+
+
+def _file_system(location: str) -> tuple[Any, str]:
+    try:
+        import fsspec
+    except ImportError:
+        raise UsageError(
+            'blobs= needs Duto\'s blobs extra. In your clone of Duto, run: pip install ".[blobs]"'
+        ) from None
+    try:
+        files, root = fsspec.url_to_fs(location)
+    except (ImportError, ValueError) as error:
+        raise UsageError(
+            f"blobs={redact(location)!r} cannot be used: {error}. Give a folder or an fsspec URL."
+        ) from None
+    return files, root
+
+
+def _write_durably(path: Path, body: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        file.write(body)
+        file.flush()
+        os.fsync(file.fileno())
+    sync_folder(path.parent)

@@ -1,0 +1,53 @@
+"""Deleting the blobs that crashes, purges and dropped repeats leave behind."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+
+from duto.blobs.shelf import RETENTION_SECONDS, Shelf, Writer, age_of
+from duto.brokers.interface import Queue, Store
+
+MESSAGES_READ = 100_000
+"""A pipe that holds more is left for later."""
+
+
+def sweep(shelf: Shelf, broker: Queue, pipe: str, committed: Collection[str] = ()) -> None:
+    """Delete what no message refers to and no writer can still commit, if that can be proved."""
+    if not (listed := shelf.listing()):
+        return
+    is_store = isinstance(broker, Store)
+    before = _contents(broker, pipe)
+    depths = broker.depths([pipe, *broker.pipes()] if isinstance(broker, Store) else [pipe])
+    if isinstance(broker, Store) and broker.open_groups(pipe, 1).count:
+        return
+    # What was there both before and after was there at the count. If it is all, none is hidden.
+    present = before & _contents(broker, pipe)
+    has_parts = any(is_join_call for _, _, is_join_call in present)
+    if has_parts or len(present) != depths[pipe].load + depths[pipe].dead:
+        return
+    hops_have_ended = is_store and not any(depth.in_flight for depth in depths.values())
+    in_use = {blob for _, blob, _ in present}
+    shelf.delete(
+        name
+        for name, writer in listed.items()
+        if name not in in_use
+        and (
+            name in committed
+            or (writer is Writer.HOP and hops_have_ended)
+            or age_of(name) > RETENTION_SECONDS
+        )
+    )
+
+
+@contextmanager
+def sweeping_after(shelf: Shelf | None, broker: Queue, pipe: str) -> Iterator[None]:
+    """For removals that do not say which messages they took."""
+    committed = {blob for _, blob, _ in _contents(broker, pipe) if blob} if shelf else set()
+    yield
+    if shelf is not None:
+        sweep(shelf, broker, pipe, committed)
+
+
+def _contents(broker: Queue, pipe: str) -> set[tuple[str, str | None, bool]]:
+    envelopes = chain((letter.envelope for letter in broker.dead_letters(pipe)), broker.peek(pipe))
+    return {(e.id, e.blob, e.original is not None) for e in islice(envelopes, MESSAGES_READ)}

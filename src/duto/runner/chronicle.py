@@ -1,0 +1,46 @@
+"""Noting one filter's hops for `duto trace`, in the commits that make them."""
+
+from duto.brokers.interface import Store
+from duto.brokers.records import Delivery
+from duto.history import ERROR_CHARACTERS, Ending, Passage, Step
+from duto.plan import FilterSpec
+from duto.runner.link import Link
+from duto.worker.protocol import Outcome
+
+
+class Chronicle:
+    def __init__(self, spec: FilterSpec, home: Link) -> None:
+        self._spec = spec
+        self._home = home
+        self._is_kept = isinstance(home.line.broker, Store)
+
+    def done(self, deliveries: list[Delivery], outcomes: list[Outcome]) -> None:
+        if self._is_kept:
+            self._note(
+                [
+                    Step(
+                        (envelope := delivery.envelope).id,
+                        envelope.sent_at,
+                        outcome.took,
+                        [o.pipe for o in outcome.outputs if o.envelope.original is None],
+                        delivery.attempts + 1,
+                        envelope.dedupe,
+                        envelope.original,
+                    )
+                    for delivery, outcome in zip(deliveries, outcomes, strict=True)
+                ]
+            )
+
+    def unfinished(
+        self, delivery: Delivery, attempt: int, took: float, ending: Ending, error: str
+    ) -> None:
+        if self._is_kept:
+            envelope = delivery.envelope
+            details = envelope.dedupe, envelope.original, ending, error[:ERROR_CHARACTERS]
+            self._note([Step(envelope.id, envelope.sent_at, took, [], attempt, *details)])
+
+    def _note(self, steps: list[Step]) -> None:
+        spec, home = self._spec, self._home
+        home.history.append(
+            Passage(spec.pipe, spec.name, home.clock(), spec.is_serial, bool(spec.to), steps)
+        )

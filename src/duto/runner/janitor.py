@@ -1,0 +1,54 @@
+"""Deleting blobs, in a thread of its own so that slow storage delays no commit."""
+
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from duto.blobs import shelf_of
+from duto.blobs.sweeping import sweep
+from duto.brokers import open_broker
+from duto.plan import Plan
+
+log = logging.getLogger("duto")
+
+SWEEP_SECONDS = 60.0
+
+
+class Janitor:
+    def __init__(self, plan: Plan, pipes: set[str]) -> None:
+        self._plan = plan
+        self._shelves = {
+            pipe: shelf
+            for pipe in pipes
+            if (shelf := shelf_of(pipe, plan.url_of(pipe), plan.pipes[pipe]))
+        }
+        self._thread = ThreadPoolExecutor(1, "duto-blobs")
+        self._swept_at = time.monotonic()
+
+    def keeps(self, pipe: str) -> bool:
+        return pipe in self._shelves
+
+    def delete(self, pipe: str, names: list[str]) -> None:
+        if names:
+            self._thread.submit(self._shelves[pipe].delete, names)
+
+    def sweep_if_due(self, now: float) -> None:
+        if now - self._swept_at > SWEEP_SECONDS:
+            self.sweep()
+
+    def sweep(self) -> None:
+        self._swept_at = time.monotonic()
+        for pipe in self._shelves:
+            self._thread.submit(self._sweep, pipe)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _sweep(self, pipe: str) -> None:
+        try:
+            if self._shelves[pipe].listing():
+                with closing(open_broker(self._plan.url_of(pipe))) as broker:
+                    sweep(self._shelves[pipe], broker, pipe)
+        except Exception as error:
+            log.warning("The blobs of %r were not swept: %s", pipe, error)

@@ -1,0 +1,35 @@
+"""A hop whose calls are OpenTelemetry spans."""
+
+from duto.brokers.records import Delivery
+from duto.policy import Verdict
+from duto.spans import Processing
+from duto.worker.hop import Hop
+from duto.worker.protocol import Outcome
+
+
+class TracedHop(Hop):
+    def call_one(self, delivery: Delivery) -> Outcome:
+        with self._span([delivery]) as span:
+            return _report(span, [super().call_one(delivery)])[0]
+
+    def call(self, deliveries: list[Delivery]) -> list[Outcome]:
+        if self.spec.batch is None:
+            return super().call(deliveries)
+        with self._span(deliveries) as span:
+            return _report(span, super().call(deliveries))
+
+    async def call_async(self, deliveries: list[Delivery]) -> list[Outcome]:
+        with self._span(deliveries) as span:
+            return _report(span, await super().call_async(deliveries))
+
+    def _span(self, deliveries: list[Delivery]) -> Processing:
+        return Processing(self.spec.pipe, self.spec.name, [d.envelope for d in deliveries])
+
+
+def _report(span: Processing, outcomes: list[Outcome]) -> list[Outcome]:
+    for outcome in outcomes:
+        for output in outcome.outputs:
+            span.gave(output.envelope)
+        if outcome.failure and outcome.failure.verdict is not Verdict.DEFER:
+            span.failed(outcome.failure.error)
+    return outcomes
