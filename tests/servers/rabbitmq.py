@@ -58,12 +58,16 @@ class RabbitServer(Server):
 
     def new_url(self):
         vhost = uuid.uuid4().hex
-        self.evaluate(
-            f'ok = rabbit_vhost:add(<<"{vhost}">>, <<"test">>), '
-            f'ok = rabbit_auth_backend_internal:set_permissions(<<"guest">>, <<"{vhost}">>, '
-            '<<".*">>, <<".*">>, <<".*">>, <<"test">>)'
-        )
+        self.evaluate(f'ok = rabbit_vhost:add(<<"{vhost}">>, <<"test">>)')
+        self.permit("guest", vhost, ".*")
         return f"amqp://guest:guest@127.0.0.1:{self.port}/{vhost}"
+
+    def permit(self, user, vhost, pattern):
+        texts = ", ".join(f'<<"{text}">>' for text in (user, vhost, *[pattern] * 3, "test"))
+        self.evaluate(f"ok = rabbit_auth_backend_internal:set_permissions({texts})")
+
+    def version(self):
+        return tuple(map(int, self.evaluate("rabbit_misc:version()").strip('"').split(".")[:2]))
 
     def evaluate(self, expression):
         """As `rabbitmqctl eval`, which takes a second to start."""

@@ -1,20 +1,21 @@
 """One AMQP connection, driven by the calling thread, with a bound on every wait."""
 
+import re
 import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from pika import exceptions, spec
+from pika import SelectConnection, exceptions, frame, spec
 from pika.adapters.select_connection import IOLoop
 
-from duto.brokers.rabbitmq.stream import Stream
 from duto.brokers.rabbitmq.url import Address
 from duto.errors import BrokerError, BrokerUnavailable
 
 SILENCE_SECONDS = 12.0
 FAREWELL_SECONDS = 2.0
+HEARTBEAT_BYTES = 8
 
 
 class Missing(BrokerUnavailable):
@@ -29,6 +30,29 @@ class Stalled(BrokerUnavailable):
     """The server takes no messages for now. The connection is sound, and the call can resume."""
 
 
+class Crashed(BrokerUnavailable):
+    """The server ends a connection that consumes from a queue which is still being made."""
+
+
+class _Stream(SelectConnection):
+    """The only code that reaches into pika, for what its public interface lacks."""
+
+    def progress(self) -> tuple[int, int]:
+        """Changes while anything but heartbeats is moving, either way."""
+        received = self.bytes_received - HEARTBEAT_BYTES * self.frames_received
+        return received, self._get_write_buffer_size() // 1024 if self.is_open else 0
+
+    def _process_frame(self, frame_value: Any) -> None:
+        # pika would discard a message whose headers nest too deep. It comes with none instead.
+        if isinstance(frame_value, frame.Header):
+            frame_value.decode_error = None
+        super()._process_frame(frame_value)
+
+    def abort(self) -> None:
+        """Close the socket with no farewell."""
+        self._terminate_stream(ConnectionAbortedError())
+
+
 class Connection:
     def __init__(self, address: Address, heartbeat: int) -> None:
         self.address = address
@@ -39,7 +63,7 @@ class Connection:
         parameters = address.parameters(heartbeat)
         self._loop = IOLoop()
         self._loop.activate_poller()
-        self.stream = Stream(parameters, None, self._on_failure, self._on_failure, self._loop)
+        self.stream = _Stream(parameters, None, self._on_failure, self._on_failure, self._loop)
         self.stream.add_on_connection_blocked_callback(self._on_alarm)
         self.stream.add_on_connection_unblocked_callback(self._on_alarm)
         try:
@@ -55,9 +79,9 @@ class Connection:
     def _on_failure(self, _: object, failure: BaseException) -> None:
         self._failure = failure
 
-    def _on_alarm(self, _: object, frame: Any) -> None:
-        blocked = isinstance(frame.method, spec.Connection.Blocked)
-        self.alarm = str(frame.method.reason) if blocked else None
+    def _on_alarm(self, _: object, notice: Any) -> None:
+        blocked = isinstance(notice.method, spec.Connection.Blocked)
+        self.alarm = str(notice.method.reason) if blocked else None
 
     def poll(self, seconds: float = 0.0) -> None:
         """Send, receive and keep up the heartbeat, waiting at most that long for something."""
@@ -118,7 +142,9 @@ class Connection:
                 f"TLS with {self.address} failed: {text}. Check that the port is the one for TLS, "
                 "and certfile= and keyfile= in the URL."
             )
-        return BrokerUnavailable(f"{self.address} is out of reach: {text}")
+        kind = Crashed if "INTERNAL_ERROR" in text else BrokerUnavailable
+        from_system = re.search(r"(?i)error\(-?\d+, '(.+?)'\)", text)
+        return kind(f"{self.address} is out of reach: {from_system[1] if from_system else text}.")
 
     def close(self, *, politely: bool) -> None:
         if politely and self.stream.is_open and not self.alarm:
@@ -173,8 +199,8 @@ class Channel:
             return Missing(text)
         if failure.reply_code in (spec.ACCESS_REFUSED, spec.RESOURCE_LOCKED):
             return BrokerError(
-                f"{text} The user needs all three permissions on the pipes and on ^duto:, and a "
-                "pipe cannot be another program's exclusive queue or start with amq."
+                f"{text} The user needs all three permissions on the pipes, amq.default and "
+                "^duto:. A pipe cannot be another program's exclusive queue, or start with amq."
             )
         if failure.reply_code == spec.PRECONDITION_FAILED and not self.timed_out:
             return Conflict(text)

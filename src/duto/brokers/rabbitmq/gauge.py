@@ -11,6 +11,8 @@ from duto.brokers.records import Depth
 FRESH_SECONDS = 0.25
 TRANSIT_SECONDS = 1.0
 """A delayed message is in no count while it changes level, which takes milliseconds."""
+RECOVERY_SECONDS = 3.0
+"""A server that has just started counts none in a queue that it is still recovering."""
 
 
 class _Aside(NamedTuple):
@@ -24,8 +26,9 @@ class _Aside(NamedTuple):
 
 
 class Gauge:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, *, after_outage: bool) -> None:
         self._layout = layout
+        self._trusted_from = time.monotonic() + RECOVERY_SECONDS * after_outage
         self._aside: dict[str, _Aside] = {}
         self._still_since: dict[str, float] = {}
 
@@ -53,7 +56,8 @@ class Gauge:
         """Whether the pipe looks finished, but has not done so for long enough to be believed."""
         aside = self._aside[pipe]
         still_for = aside.read_at - self._still_since.get(pipe, aside.read_at)
-        return not depth.work and aside.has_ladder and still_for < TRANSIT_SECONDS
+        in_transit = aside.has_ladder and still_for < TRANSIT_SECONDS
+        return not depth.work and (in_transit or aside.read_at < self._trusted_from)
 
     def _read_all(self, pipe: str, own: int) -> tuple[_Aside, int]:
         # In the order that messages move, so that one that moves is seen twice rather than never.

@@ -19,8 +19,6 @@ from duto.brokers.rabbitmq.wire import (
 )
 from duto.brokers.records import Claim, Death, Delivery, Lease, PutBack, Reply, Round, Settlement
 
-SAFE_RETURNS = 10
-"""Half the delivery limit that RabbitMQ 4 gives a quorum queue that another program made."""
 OVERDUE = (
     "The call outlasted RabbitMQ's consumer_timeout, so the server took its message back. "
     "Raise consumer_timeout in rabbitmq.conf, then retry this message."
@@ -102,7 +100,7 @@ class Holding:
 
     def release(self) -> None:
         for reader in self._readers.values():
-            reader.close()
+            self._session.release(reader)
         self.lookout.close()
         self._readers.clear()
 
@@ -142,7 +140,7 @@ class Holding:
             put_back.delay <= 0
             and (delivery.attempts, delivery.strikes, delivery.alone) == marks_of(message)
             and (message.id is not None or not self.lease.is_runner)
-            and message.returns < SAFE_RETURNS
+            and (message.tag not in self._readers[pipe].worn or self._session.layout.is_own(pipe))
         )
 
     def _commit(self) -> None:

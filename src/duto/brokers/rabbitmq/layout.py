@@ -3,6 +3,10 @@
 A delay is a number of ticks, written in binary in the routing key. The message passes down a
 ladder of levels, and waits 2**n ticks in level n if that bit is set. All the messages of a level
 wait equally long, so none holds up another, and the server moves them with no client running.
+
+The server writes down its newest quorum queue only after a second, or when it makes another, and
+if it is killed before then it loses that queue's messages, confirmed or not. So the queue made
+last is always one that stays empty: that of the holders, or a spare level.
 """
 
 import math
@@ -17,6 +21,7 @@ MAX_LEVELS = 32
 """The top one waits 8.5 years, and RabbitMQ allows no more than 10."""
 DOUBTFUL_SECONDS = 0.24
 DOUBTS = 8
+STARTING_SECONDS = 2.0
 RECORDS = "duto:records"
 
 QUORUM: dict[str, Any] = {
@@ -64,7 +69,9 @@ class Layout:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._channel = Channel(connection)
-        self._known: set[str] = set()
+        self._known: dict[str, float] = {}
+        """When each queue was first seen."""
+        self._is_own: dict[str, bool] = {}
 
     def forget(self) -> None:
         self._known.clear()
@@ -78,7 +85,7 @@ class Layout:
             except Missing as missing:
                 if "no queue" not in str(missing):
                     raise  # It exists, on a node that is down.
-                self._known.discard(queue)
+                self._known.pop(queue, None)
                 return None
             count = Count(answer.message_count, answer.consumer_count)
             # The server answers with zeros for a quorum queue that takes 250 ms to say.
@@ -102,19 +109,32 @@ class Layout:
             except Conflict:
                 if self.count(pipe) is None:
                     raise
-        self._known.add(pipe)
+            self.ensure_helpers(pipe)
+        self._known.setdefault(pipe, time.monotonic())
 
     def ensure_helpers(self, pipe: str) -> None:
-        for queue in dead_queue(pipe), holders_queue(pipe), height_queue(pipe):
+        for queue in dead_queue(pipe), height_queue(pipe), holders_queue(pipe):
             self.ensure(queue)
 
     def ensure(self, queue: str, extra: dict[str, Any] | None = None) -> None:
         if queue not in self._known:
-            arguments = QUORUM | (extra or {})
-            self._call(
-                lambda c: c.call(c.pika.queue_declare, queue, durable=True, arguments=arguments)
-            )
-            self._known.add(queue)
+            self._declare(queue, QUORUM | (extra or {}))
+            self._known[queue] = time.monotonic()
+
+    def may_be_starting(self, queue: str) -> bool:
+        """A queue that another client is making shows at once, and refuses messages at first."""
+        return time.monotonic() - self._known.get(queue, -math.inf) < STARTING_SECONDS
+
+    def is_own(self, queue: str) -> bool:
+        """Whether it has Duto's arguments, which AMQP tells only by refusing others."""
+        if queue not in self._is_own:
+            try:
+                if ":" not in queue:
+                    self._declare(queue, QUORUM)
+                self._is_own[queue] = True
+            except Conflict:
+                self._is_own[queue] = False
+        return self._is_own[queue]
 
     def ensure_level(self, pipe: str, level: int) -> None:
         """The level below must exist."""
@@ -123,7 +143,7 @@ class Layout:
             return
         below = level_queue(pipe, level - 1) if level else ""
         expiry = {
-            "x-message-ttl": TICK_MILLISECONDS << level,
+            "x-message-ttl": TICK_MILLISECONDS << min(level, MAX_LEVELS - 1),
             "x-dead-letter-exchange": below,
             # Keeps an expired message until the next queue confirms it. It needs this overflow.
             "x-dead-letter-strategy": "at-least-once",
@@ -143,6 +163,9 @@ class Layout:
         """The queues of its ladder, in the order that messages pass them."""
         height = min(self.ready(height_queue(pipe)), MAX_LEVELS)
         return [level_queue(pipe, level) for level in reversed(range(height))]
+
+    def _declare(self, queue: str, arguments: dict[str, Any]) -> None:
+        self._call(lambda c: c.call(c.pika.queue_declare, queue, durable=True, arguments=arguments))
 
     def _call(self, request: Callable[[Channel], Any]) -> Any:
         if self._channel.failure is not None:

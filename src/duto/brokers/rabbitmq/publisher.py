@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import takewhile
 from typing import Any
 
 from pika.spec import PERSISTENT_DELIVERY_MODE, Basic, BasicProperties
@@ -12,6 +13,7 @@ from duto.brokers.rabbitmq.layout import MAX_LEVELS, Layout, delay_bits, height_
 from duto.errors import BrokerUnavailable
 
 ROUTING_TRIES = 3
+REFUSAL_SECONDS = 0.05
 
 
 class State(Enum):
@@ -44,6 +46,18 @@ class Publisher:
 
     def publish(self, batch: Sequence[Publication]) -> set[str]:
         """Returns the queues that refused some of it, as a full one does."""
+        while any(map(self._layout.may_be_starting, refusing := self._offer(batch))):
+            self._connection.pause(REFUSAL_SECONDS)
+        return refusing
+
+    def store(self, batch: Sequence[Publication]) -> None:
+        if refusing := self.publish(batch):
+            raise Stalled(
+                f"{self._connection.address} refuses messages for queue {min(refusing)!r}, which "
+                "is probably at its max-length. Consume from it, or raise that limit."
+            )
+
+    def _offer(self, batch: Sequence[Publication]) -> set[str]:
         for publication in batch:
             if publication.state is State.REFUSED:
                 publication.state = State.UNSENT
@@ -57,13 +71,6 @@ class Publisher:
             self._layout.forget()
             self._heights.clear()
         raise BrokerUnavailable(f"{self._connection.address} keeps losing a queue that Duto made.")
-
-    def store(self, batch: Sequence[Publication]) -> None:
-        if refusing := self.publish(batch):
-            raise Stalled(
-                f"{self._connection.address} refuses messages for queue {min(refusing)!r}, which "
-                "is probably at its max-length. Consume from it, or raise that limit."
-            )
 
     def _prepare(self, queue: str, delay: float) -> None:
         if ":" in queue:
@@ -82,7 +89,8 @@ class Publisher:
         while (counted := self._layout.ready(height_queue(pipe))) < height:
             durable = BasicProperties(delivery_mode=PERSISTENT_DELIVERY_MODE)
             self.store([Publication(height_queue(pipe), b"", durable)])
-        for level in range(height, min(counted, MAX_LEVELS)):
+        spare = min(counted, MAX_LEVELS)
+        for level in range(height, spare + 1):
             self._layout.ensure_level(pipe, level)
 
     def _send(self, batch: Sequence[Publication]) -> None:
@@ -123,7 +131,7 @@ class Publisher:
         method = frame.method
         numbers = self._unconfirmed if method.multiple else [method.delivery_tag]
         outcome = State.STORED if isinstance(method, Basic.Ack) else State.REFUSED
-        for number in [n for n in numbers if n <= method.delivery_tag]:
+        for number in list(takewhile(lambda n: n <= method.delivery_tag, numbers)):
             if publication := self._unconfirmed.pop(number, None):
                 returned = publication.state is State.RETURNED
                 publication.state = State.UNSENT if returned else outcome

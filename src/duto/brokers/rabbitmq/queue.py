@@ -1,12 +1,15 @@
 """RabbitMQ as a queue: at least once, over AMQP 0-9-1, with no plugin."""
 
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 from pika.exceptions import AMQPError
 
 from duto.brokers.interface import Feature, Queue
-from duto.brokers.rabbitmq.connection import Connection, Stalled
+from duto.brokers.rabbitmq.connection import Connection, Crashed, Stalled
 from duto.brokers.rabbitmq.holding import Holding
 from duto.brokers.rabbitmq.layout import dead_queue
 from duto.brokers.rabbitmq.publisher import Publication
@@ -20,6 +23,25 @@ from duto.errors import BrokerUnavailable, LeaseLost
 
 ALARM_SECONDS = 1.0
 RECOUNT_SECONDS = 0.1
+CRASH_PAUSES = (0.05, 0.2, 1.0)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _outlasting_set_up(method: Callable[P, T]) -> Callable[P, T]:
+    """Losing a race to make a queue is no outage, so the caller is not told of it."""
+
+    @wraps(method)
+    def patient(*arguments: P.args, **options: P.kwargs) -> T:
+        for pause in CRASH_PAUSES:
+            try:
+                return method(*arguments, **options)
+            except Crashed:
+                time.sleep(pause)
+        return method(*arguments, **options)
+
+    return patient
 
 
 class RabbitQueue(Queue):
@@ -35,6 +57,7 @@ class RabbitQueue(Queue):
         self._lost: dict[str, str] = {}
         """Why a lease lost its messages, until its next round."""
         self._overdue: set[bytes] = set()
+        self._failed_to_connect = False
 
     def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
         ids = [message.envelope.id for message in messages]
@@ -58,6 +81,7 @@ class RabbitQueue(Queue):
         # As one batch, so that a repeat after one pipe stalled does not double the others.
         self.send([output for parcel in parcels for output in parcel.outputs])
 
+    @_outlasting_set_up
     def exchange(self, round: Round) -> Reply:
         lease = round.lease
         self._check_health()
@@ -128,10 +152,12 @@ class RabbitQueue(Queue):
     def delete_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
         return self._remove(pipe, dead_queue(pipe), ids)
 
+    @_outlasting_set_up
     def records(self) -> dict[str, bytes]:
         with self._connected() as session:
             return session.registry.read()
 
+    @_outlasting_set_up
     def write_records(self, records: Mapping[str, bytes | None]) -> None:
         with self._connected() as session:
             session.registry.write(records)
@@ -178,7 +204,7 @@ class RabbitQueue(Queue):
                 pass
             session.connection.catch_up()
             if reader.channel.failure is None:
-                reader.close()
+                session.release(reader)
 
     def _held(self, pipes: Sequence[str]) -> dict[str, int]:
         return {pipe: self._holding.count(pipe) if self._holding else 0 for pipe in pipes}
@@ -205,9 +231,11 @@ class RabbitQueue(Queue):
 
     def _open(self) -> Session:
         if self._session is None:
+            after_outage, self._failed_to_connect = self._failed_to_connect, True
             connection = Connection(self._address, self._heartbeat)
+            self._failed_to_connect = False
             try:
-                self._session = Session(connection)
+                self._session = Session(connection, after_outage=after_outage)
             except BaseException:
                 connection.close(politely=False)
                 raise

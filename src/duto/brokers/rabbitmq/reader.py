@@ -24,6 +24,8 @@ ORDERLY_BURST = 512
 """RabbitMQ 3 shuffles what is requeued in larger frames, or in more of them at once."""
 RETURN_SECONDS = 1.0
 COMPACTION_CHANCE = 1 / 500
+SAFE_RETURNS = 10
+"""Half the delivery limit that RabbitMQ 4 gives a quorum queue that another program made."""
 
 
 class Reader:
@@ -31,21 +33,17 @@ class Reader:
         self.channel = Channel(connection)
         self.unsettled: dict[int, str] = {}
         """Delivery tags in order, each with its consumer."""
-        self._queue = queue
+        self.worn: dict[int, Received] = {}
+        """The unsettled messages that have been put back `SAFE_RETURNS` times."""
+        self.queue = queue
         self._holders = holders
         self._presence: str | None = None
         self._prefetch = 0
         self._arrived: list[Received] = []
-        self._last_tag = 0
-        self._saw_every_tag = True
         self._largest = CLAIM_BYTES
 
-    @property
-    def is_counted(self) -> bool:
-        return self._presence is not None
-
     def count(self) -> Count:
-        answer = self.channel.call(self.channel.pika.queue_declare, self._queue, passive=True)
+        answer = self.channel.call(self.channel.pika.queue_declare, self.queue, passive=True)
         return Count(answer.message_count, answer.consumer_count)
 
     def take(self, limit: int) -> list[Received]:
@@ -80,7 +78,7 @@ class Reader:
         if prefetch != self._prefetch:
             self.channel.call(self.channel.pika.basic_qos, prefetch_count=prefetch)
             self._prefetch = prefetch
-        return self._consume(self._queue, auto_ack=False)
+        return self._consume(self.queue, auto_ack=False)
 
     def collect(self, wanted: int) -> None:
         """Wait for that many, or until two round trips to the queue have brought nothing."""
@@ -136,10 +134,10 @@ class Reader:
 
     def _on_message(self, _: object, method: Any, properties: BasicProperties, body: bytes) -> None:
         tag = method.delivery_tag
-        self._saw_every_tag &= tag == self._last_tag + 1
-        self._last_tag = tag
         self.unsettled[tag] = method.consumer_tag
-        self._arrived.append(Received(tag, properties, body, method.redelivered))
+        self._arrived.append(message := Received(tag, properties, body, method.redelivered))
+        if message.returns >= SAFE_RETURNS:
+            self.worn[tag] = message
 
     def _settle(self, tags: Collection[int]) -> list[tuple[int, bool]]:
         """Tags to send, and whether each stands for all before it too.
@@ -147,9 +145,10 @@ class Reader:
         No frame spans two consumers, since RabbitMQ 4 would requeue those in any order.
         """
         chosen = set(tags)
-        oldest = takewhile(chosen.__contains__, self.unsettled if self._saw_every_tag else ())
+        oldest = takewhile(chosen.__contains__, self.unsettled)
         run_ends = list({self.unsettled[tag]: tag for tag in oldest}.values())
         for tag in chosen:
             del self.unsettled[tag]
+            self.worn.pop(tag, None)
         others = sorted(tag for tag in chosen if not run_ends or tag > run_ends[-1])
         return [(tag, True) for tag in run_ends] + [(tag, False) for tag in others]

@@ -2,26 +2,27 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from duto.brokers.rabbitmq.clock import clock_offset
-from duto.brokers.rabbitmq.connection import Connection
+from duto.brokers.rabbitmq.connection import Connection, Stalled
 from duto.brokers.rabbitmq.gauge import Gauge
 from duto.brokers.rabbitmq.layout import Layout, holders_queue
-from duto.brokers.rabbitmq.publisher import Publication, Publisher
+from duto.brokers.rabbitmq.publisher import Publication, Publisher, State
 from duto.brokers.rabbitmq.reader import Reader
 from duto.brokers.rabbitmq.registry import Registry
-from duto.brokers.rabbitmq.wire import new_properties
+from duto.brokers.rabbitmq.wire import new_properties, renewed_properties
 from duto.envelope import Envelope, Outgoing
 
 CLOCK_SECONDS = 600.0
 
 
 class Session:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, *, after_outage: bool) -> None:
         self.connection = connection
         self.layout = Layout(connection)
         self.publisher = Publisher(connection, self.layout)
-        self.gauge = Gauge(self.layout)
+        self.gauge = Gauge(self.layout, after_outage=after_outage)
         self.registry = Registry(connection, self.layout, self.publisher)
         self.unfinished: tuple[list[str], list[Publication]] | None = None
         """A stalled send's ids and messages, so that its repeat does not double them."""
@@ -48,3 +49,15 @@ class Session:
         """For one of a pipe's queues. What it holds keeps the pipe from looking finished."""
         self.layout.ensure_helpers(pipe)
         return Reader(self.connection, queue, holders_queue(pipe))
+
+    def release(self, reader: Reader) -> None:
+        """Put back what it holds. A copy replaces a message that its queue might soon drop."""
+        if reader.worn and not self.layout.is_own(reader.queue):
+            copies = {
+                tag: Publication(reader.queue, message.body, renewed_properties(message))
+                for tag, message in reader.worn.items()
+            }
+            with suppress(Stalled):
+                self.publisher.publish(list(copies.values()))
+            reader.ack([tag for tag, copy in copies.items() if copy.state is State.STORED])
+        reader.close()

@@ -9,6 +9,7 @@ from pika.credentials import ExternalCredentials
 from duto.errors import UsageError
 
 DEFAULT_HEARTBEAT = 60
+LARGEST_MESSAGE = pika.ConnectionParameters.MAX_INBOUND_MESSAGE_BODY_SIZE_LIMIT
 _OPTIONS = ("heartbeat", "auth_mechanism")
 _TLS_OPTIONS = ("cacertfile", "certfile", "keyfile", "password", "server_name_indication")
 
@@ -56,6 +57,8 @@ class Address:
             credentials=self._credentials(),
             heartbeat=heartbeat,
             ssl_options=self._tls_options() if self._tls else None,
+            # A larger message would end the connection each time, and so block its queue.
+            max_inbound_message_body_size=LARGEST_MESSAGE,
             client_properties={"connection_name": "duto"},
         )
 

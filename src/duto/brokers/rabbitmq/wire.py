@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import suppress
+from copy import copy
 from typing import Any, NamedTuple
 
 import msgspec
@@ -94,6 +95,15 @@ def retry_properties(delivery: Delivery) -> BasicProperties:
         "duto-alone": int(delivery.alone),
     }
     return new_properties(delivery.envelope, {name: n for name, n in marks.items() if n})
+
+
+def renewed_properties(message: Received) -> BasicProperties:
+    """Its own, less its count of deliveries and what would misroute or refuse a copy."""
+    properties = copy(message.properties)
+    stale = ("x-delivery-count", *_ROUTING_HEADERS)
+    properties.headers = {k: v for k, v in (properties.headers or {}).items() if k not in stale}
+    properties.user_id = None
+    return properties
 
 
 def dead_properties(death: Death, now: float) -> BasicProperties:
