@@ -7,7 +7,7 @@ consumer lasts for one take, with the prefetch of that take, and nothing arrives
 import random
 import time
 from collections.abc import Collection, Iterator
-from itertools import islice, takewhile
+from itertools import count, islice, takewhile
 from typing import Any
 
 from pika.spec import BasicProperties
@@ -38,6 +38,7 @@ class Reader:
         self.queue = queue
         self._holders = holders
         self._presence: str | None = None
+        self._consumers = count()
         self._prefetch = 0
         self._arrived: list[Received] = []
         self._largest = CLAIM_BYTES
@@ -125,9 +126,13 @@ class Reader:
         self.channel.close()
 
     def _consume(self, queue: str, *, auto_ack: bool) -> str:
-        consume = self.channel.pika.basic_consume
+        # When a connection ends, the server requeues its consumers' messages in the tags' order.
+        tag = f"{next(self._consumers):012}"
         on_message = self._on_stray if auto_ack else self._on_message
-        return str(self.channel.call(consume, queue, on_message, auto_ack=auto_ack).consumer_tag)
+        self.channel.call(
+            self.channel.pika.basic_consume, queue, on_message, auto_ack=auto_ack, consumer_tag=tag
+        )
+        return tag
 
     def _on_stray(self, *_: object) -> None:
         """Nothing belongs in the holders' queue."""
