@@ -70,9 +70,11 @@ def test_racing_runners_never_share_a_message(broker, connect):
 def test_a_claim_keeps_to_its_limit_and_to_a_size(broker, runner):
     broker.send([message(n) for n in range(5)])
     assert len(eventually(lambda: runner.claim(2))) <= 2
-    for _ in range(5):
-        broker.send([message("x" * (CLAIM_BYTES // 2 + 1), "big")])
-    assert len(eventually(lambda: runner.claim(5, "big"))) <= 2
+    size = min(CLAIM_BYTES // 2 + 1, broker.max_body_bytes)
+    most = CLAIM_BYTES // size + 1
+    for _ in range(most + 3):
+        broker.send([message("x" * size, "big")])
+    assert len(eventually(lambda: runner.claim(most + 3, "big"))) <= most
 
 
 def test_a_retry_keeps_its_id_and_marks_and_waits(broker, runner):
@@ -105,9 +107,10 @@ def test_dead_letters_are_kept_retried_and_deleted(broker, runner):
     assert broker.delete_dead("in", None) == 1
 
 
-def test_long_lists_are_read_whole(broker, runner):
+def test_long_lists_are_read_whole(broker, broker_name):
     broker.send([message(n) for n in range(1200)])
-    assert texts(broker.peek("in")) == [str(n) for n in range(1200)]
+    arrange = sorted if broker_name == "azure" else list  # Azure keeps no order.
+    assert arrange(texts(broker.peek("in"))) == arrange(map(str, range(1200)))
     settles_at(broker, Depth(ready=1200))
     assert broker.purge("in", None) == 1200
 

@@ -1,0 +1,3 @@
+from duto.brokers.azure.queue import AzureQueue
+
+__all__ = ["AzureQueue"]
