@@ -2,15 +2,19 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
+import apsw
 import psutil
 
 import duto
+from duto.brokers import broker_class
+from duto.brokers.interface import Feature
 
 PATIENCE = 90
 
@@ -50,6 +54,14 @@ def is_running(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def _is_locked(path):
+    time.sleep(0.1)  # For the signal to reach every thread.
+    with suppress(apsw.BusyError), closing(apsw.Connection(path)) as connection:
+        connection.execute("BEGIN IMMEDIATE; ROLLBACK")
+        return False
+    return True
 
 
 class Command(subprocess.Popen):
@@ -142,6 +154,22 @@ class Project:
 
     def bodies(self, pipe):
         return [message.body for message in self.app.pipe(pipe).peek(limit=10**7)]
+
+    def assert_once(self, pipe, expected):
+        """Each body once or, where a hop is not atomic, at least once with one id."""
+        with self.app.pipe(pipe).receive(limit=10**7, wait=1) as arrivals:
+            messages = list(arrivals)
+        if Feature.ATOMIC_HOP not in broker_class(self.url).features:
+            messages = {message.id: message for message in messages}.values()
+        assert sorted(message.body for message in messages) == sorted(expected)
+
+    def freeze_between_commits(self, runner):
+        """On SQLite, a runner that is frozen inside a commit stalls everyone."""
+        runner.send_signal(signal.SIGSTOP)
+        while self.url.startswith("sqlite") and _is_locked(self.url.removeprefix("sqlite:///")):
+            runner.send_signal(signal.SIGCONT)
+            time.sleep(0.01)
+            runner.send_signal(signal.SIGSTOP)
 
     def status(self):
         return json.loads(self.duto("status", "--json").stdout)
