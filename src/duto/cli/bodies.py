@@ -1,11 +1,12 @@
 """Message bodies as lines of output."""
 
+import math
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import msgspec
 
-from duto.codecs import FORMATS
+from duto.codecs import FORMATS, XML, decode, is_xml
 from duto.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope
 
 
@@ -23,6 +24,8 @@ class Shown(NamedTuple):
 
 def shown(envelope: Envelope, format: str | None) -> Shown:
     body, kind = envelope.body, envelope.content_type
+    if is_xml(body, kind, format):
+        return _shown_value(decode(body, XML))
     if format is not None and kind not in (TEXT, JSON):
         kind = FORMATS[format]
     try:
@@ -36,6 +39,15 @@ def shown(envelope: Envelope, format: str | None) -> Shown:
     except (ValueError, TypeError, RecursionError, msgspec.MsgspecError):
         pass
     return Shown(body, BYTES)
+
+
+def _shown_value(value: object) -> Shown:
+    if isinstance(value, bytes):
+        return Shown(value, BYTES)
+    # JSON would show NaN and the infinities as null.
+    if isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value)):
+        return Shown(str(value).encode(), TEXT)
+    return Shown(msgspec.json.encode(value), JSON)
 
 
 def json_line(envelope: Envelope, format: str | None, **more: object) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect as types
 
-from duto.codecs.encoding import FORMATS
+from duto.codecs.encoding import FORMATS, XML
 from duto.codecs.rows import RowFitter, alternatives
 from duto.envelope import JSON, MSGPACK, TEXT
 
@@ -33,13 +33,22 @@ def _build(kind: type, value: Any) -> Any:
     raise TypeError(f"Duto cannot build a {kind.__name__}")
 
 
+def is_xml(body: bytes, content_type: str, format: str | None) -> bool:
+    if format != "xml" or content_type in (JSON, MSGPACK):
+        return content_type == XML
+    # Another program may send its XML as text.
+    return content_type != TEXT or body.startswith((b"<?xml", b"\xef\xbb\xbf<?xml"))
+
+
 class Decoder:
     """Reads the bodies of one pipe. Raises `TypeError` for an annotation that none could fit."""
 
     def __init__(self, annotation: Any = Any, format: str | None = None) -> None:
         self._annotation = Any if annotation is object else annotation
         self._raw_is = FORMATS[format] if format else None
-        choices = alternatives(types.type_info(self._annotation))
+        self._format = format
+        self._info = types.type_info(self._annotation)
+        choices = alternatives(self._info)
         for choice in choices:
             if isinstance(choice, types.CustomType) and not hasattr(choice.cls, "model_validate"):
                 raise TypeError(f"Duto cannot build a {choice.cls.__name__}")
@@ -51,6 +60,8 @@ class Decoder:
 
     def __call__(self, body: bytes, content_type: str) -> Any:
         try:
+            if is_xml(body, content_type, self._format):
+                return self._decode_xml(body)
             if content_type == TEXT and self._takes_text:
                 return body.decode()
             return self._decode(body, content_type)
@@ -59,6 +70,16 @@ class Decoder:
             raise BodyError(f"The body does not fit {wanted}: {error}") from None
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError) as error:
             raise BodyError(f"The body cannot be read ({content_type}): {error}") from None
+
+    def _decode_xml(self, body: bytes) -> Any:
+        from duto.codecs.xml_reading import read
+
+        value = read(body, self._info)
+        if self._is_untyped:
+            return value
+        if isinstance(value, str):
+            return self._decode(value.encode(), TEXT)
+        return msgspec.convert(value, self._annotation, strict=False, dec_hook=_build)
 
     def _decode(self, body: bytes, content_type: str) -> Any:
         if content_type not in _PARSERS:

@@ -8,7 +8,9 @@ import msgspec
 from duto.envelope import BYTES, JSON, MAX_BODY_BYTES, MAX_NESTING, MIB, MSGPACK, TEXT
 from duto.errors import UsageError
 
-FORMATS = {"msgpack": MSGPACK}
+XML = "application/x-dotnet+xml"
+"""Not application/xml: another program's document of that type is not a .NET value."""
+FORMATS = {"msgpack": MSGPACK, "xml": XML}
 
 
 class Raw(NamedTuple):
@@ -67,6 +69,10 @@ class Encoder:
                 return value
             is_text = value.content_type == TEXT
             value = value.body.decode() if is_text else msgspec.json.decode(value.body)
+        if self._format == "xml":
+            from duto.codecs.xml_writing import write
+
+            return write(value), XML
         if self._format is not None:
             return _to_msgpack(value), MSGPACK
         if isinstance(value, str):

@@ -1,11 +1,12 @@
 """Fitting a spreadsheet's row to a record type, whatever the header's case or spaces."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import msgspec
 from msgspec import inspect as types
 
-_RECORDS = (types.DataclassType, types.StructType, types.TypedDictType)
+RECORDS = (types.DataclassType, types.StructType, types.TypedDictType)
 
 
 class _Field(NamedTuple):
@@ -29,33 +30,34 @@ def _field(name: str, info: types.Type, required: bool) -> _Field:
     return _Field(name, is_text, required and getattr(info, "includes_none", False))
 
 
-def _pydantic_field(name: str, declared: Any) -> _Field:
-    try:
-        info = types.type_info(declared.annotation)
-    except TypeError:
-        info = types.AnyType()
-    alias = declared.validation_alias
-    return _field(alias if isinstance(alias, str) else name, info, declared.is_required())
+def pydantic_fields(model: type) -> Iterator[tuple[str, types.Type, bool]]:
+    """Each field's name in a body, its type, and whether it is required."""
+    for name, declared in getattr(model, "model_fields", {}).items():
+        try:
+            info = types.type_info(declared.annotation)
+        except TypeError:
+            info = types.AnyType()
+        alias = declared.validation_alias
+        yield alias if isinstance(alias, str) else name, info, declared.is_required()
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
 
 
 class RowFitter:
     def __init__(self, fields: list[_Field]) -> None:
         self._exact = {field.name: field for field in fields}
-        self._loose = {_folded(field.name): field for field in fields}
+        self._loose = {folded(field.name): field for field in fields}
 
     @classmethod
     def of(cls, choices: list[types.Type]) -> Self | None:
         """A fitter, if the annotation is one record type."""
         record = choices[0] if len(choices) == 1 else None
-        if isinstance(record, _RECORDS):
+        if isinstance(record, RECORDS):
             return cls([_field(f.encode_name, f.type, f.required) for f in record.fields])
         if isinstance(record, types.CustomType):
-            declared = getattr(record.cls, "model_fields", {})
-            return cls([_pydantic_field(name, field) for name, field in declared.items()])
+            return cls([_field(*field) for field in pydantic_fields(record.cls)])
         return None
 
     def __call__(self, row: dict[Any, Any]) -> dict[Any, Any]:
@@ -64,7 +66,7 @@ class RowFitter:
         for column, value in row.items():
             field = self._exact.get(column)
             if field is None:
-                field = self._loose.get(_folded(str(column)))
+                field = self._loose.get(folded(str(column)))
                 if field is None or field.name in row:
                     fitted[column] = value
                     continue
