@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+ORDERS = """
+    @app.filter("orders", to="parts")
+    def split(words: str):
+        yield from words.split()
+
+    @app.filter("parts", to="done", backoff=0)
+    def work(message: duto.Message[str]):
+        if message.body == "flaky" and message.attempt == 1:
+            raise OSError("hiccup")
+        if message.body == "broken" and not Path("mended").exists():
+            raise duto.Reject("out of ink")
+        return None if message.body == "dropped" else message.body
+
+    @app.join("done", of="orders", to="out")
+    def bind(words: list[str]):
+        time.sleep(0.1)
+        return words
+"""
+
+
+def whereabouts(trace):
+    return sorted((descendant.pipe, descendant.state) for descendant in trace.now)
+
+
+@pytest.mark.needs("store")
+def test_the_tree_of_one_message_among_others(anywhere):
+    anywhere.write(ORDERS)
+    app = anywhere.app
+    id = app.pipe("orders").send("flaky dropped broken", dedupe="order-137")
+    anywhere.send("orders", ["other order"])
+    assert whereabouts(app.trace("order-137")) == [("orders", "ready")]
+
+    anywhere.drain(code=3)
+    trace = app.trace(id)
+    assert sorted((hop.filter, hop.attempt, hop.outcome, hop.error) for hop in trace.hops) == [
+        ("split", 1, "done", ""),
+        ("work", 1, "dead", "out of ink"),
+        ("work", 1, "dropped", ""),
+        ("work", 1, "failed", "OSError: hiccup"),
+        ("work", 2, "done", ""),
+    ]
+    assert [hop.parent for hop in trace.hops] == [None, id, id, id, id]
+    assert whereabouts(trace) == [("done", "parked"), ("parts", "dead")]
+
+    anywhere.touch("mended")
+    anywhere.duto("dead", "retry", "parts", "--all")
+    anywhere.drain()
+    [result] = app.trace("order-137").now
+    assert (result.pipe, result.state) == ("out", "ready")
+    hops = json.loads(anywhere.duto("trace", result.id, "--json").stdout)["hops"]
+    assert [hop["filter"] for hop in hops] == ["split", *["work"] * 5, "bind"]
+    assert hops[-1]["took"] >= 0.1
+    anywhere.duto("receive", "out")
+    assert "was taken out of 'out'" in anywhere.duto("trace", id).stdout

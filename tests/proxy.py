@@ -1,0 +1,68 @@
+"""A loopback proxy in front of a test's own server, which can cut connections."""
+
+import socket
+import threading
+from contextlib import suppress
+
+
+class Proxy:
+    def __init__(self, server_port):
+        self._server_port = server_port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.answers_lost = 0
+        self._marker = None
+        self._sockets = []
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        _hang_up(self._listener)
+        self.cut()
+
+    def in_front_of(self, url):
+        return url.replace(f":{self._server_port}", f":{self.port}")
+
+    def cut(self):
+        while self._sockets:
+            _hang_up(self._sockets.pop())
+
+    def lose_answer_to(self, marker):
+        """The next request with these bytes reaches the server, but its answer is cut off."""
+        self._marker = marker
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                try:
+                    server = socket.create_connection(("127.0.0.1", self._server_port))
+                except OSError:
+                    client.close()
+                    continue
+                self._sockets += [client, server]
+                doomed = threading.Event()
+                for ends in ((client, server, doomed, True), (server, client, doomed, False)):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, sink, doomed, is_request):
+        with suppress(OSError):
+            while data := source.recv(1 << 20):
+                if is_request and self._marker and self._marker in data:
+                    self._marker = None
+                    doomed.set()
+                elif doomed.is_set() and not is_request:
+                    self.answers_lost += 1
+                    break
+                sink.sendall(data)
+        _hang_up(source)
+        _hang_up(sink)
+
+
+def _hang_up(connection):
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
