@@ -4,13 +4,25 @@ from typing import Annotated
 
 import typer
 
+from duto.checks import check_pipe_name
 from duto.cli.options import Url, connect
 
 
 def dashboard(
-    address: Annotated[str, typer.Argument(metavar="[HOST:]PORT")], url: Url = None
+    address: Annotated[
+        str,
+        typer.Argument(
+            metavar="[HOST:]PORT",
+            help="On 127.0.0.1 unless told otherwise, which needs DUTO_DASHBOARD_TOKEN.",
+        ),
+    ],
+    pipe: Annotated[
+        list[str] | None,
+        typer.Option("--pipe", metavar="PIPE", help="One that the broker cannot list. Repeatable."),
+    ] = None,
+    url: Url = None,
 ) -> None:
     """Serve the web page, /metrics and /healthz."""
     from duto.dashboard import serve
 
-    serve(connect(url), address)
+    serve(connect(url), address, [check_pipe_name(name) for name in pipe or ()])

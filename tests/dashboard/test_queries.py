@@ -1,0 +1,101 @@
+"""Sharing answers, charting samples and grouping errors."""
+
+import asyncio
+import itertools
+import threading
+from contextlib import closing
+
+import pytest
+
+from duto.brokers import open_broker
+from duto.brokers.records import Entry, Lease, Round
+from duto.constraint.samples import JOURNAL, FilterSample, Sample, bucket
+from duto.dashboard import pacing
+from duto.envelope import MIB, pack
+from duto.errors import BrokerUnavailable
+from duto.reports.dead import kind_of
+from duto.reports.series import STEP_SECONDS, STEPS, Point, Timeline
+
+
+def test_viewers_share_an_answer_until_a_change(monkeypatch):
+    monkeypatch.setattr(pacing, "LEAST_SECONDS", 600)
+
+    async def scenario():
+        answers, query = pacing.Answers(60, most_seconds=600), itertools.count().__next__
+        assert await asyncio.gather(*(answers.get("a", query) for _ in range(20))) == [0] * 20
+        assert await answers.get("a", query) == 0
+        answers.forget()
+        assert await answers.get("a", query) == 1
+
+    asyncio.run(scenario())
+
+
+def test_a_query_rests_in_proportion_to_its_cost(monkeypatch):
+    monkeypatch.setattr(pacing, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(pacing, "SHARE_OF_TIME", 1e-12)
+
+    async def scenario(most_seconds):
+        answers, query = pacing.Answers(60, most_seconds), itertools.count().__next__
+        return [await answers.get("a", query) for _ in range(2)]
+
+    assert asyncio.run(scenario(most_seconds=600)) == [0, 0]
+    assert asyncio.run(scenario(most_seconds=0)) == [0, 1]
+
+
+def test_a_query_that_hangs_is_not_started_again():
+    started, release = [], threading.Event()
+
+    def hang():
+        started.append(True)
+        release.wait()
+
+    async def scenario():
+        answers = pacing.Answers(0.05)
+        for _ in range(3):
+            with pytest.raises(BrokerUnavailable, match="has not answered"):
+                await answers.get("a", hang)
+            answers.forget()
+
+    asyncio.run(scenario())
+    release.set()
+    assert len(started) <= 1
+
+
+def test_a_timeline_adds_up_runners_and_follows_the_journal(project):
+    rounds, timeline = itertools.count(1), Timeline()
+
+    def write(runner, at, consumed):
+        part = FilterSample(
+            consumed=consumed, backlog=at, claimed=2, waited=3, took={bucket(0.25): consumed}
+        )
+        machine = dict.fromkeys(["budget", "cores", "idle_cpu", "runner_cpu", "spare_bytes"], 1)
+        sample = Sample(runner=runner, host="", at=at, seconds=1, filters={"in": part}, **machine)
+        entries = [Entry(JOURNAL, pack(sample), 3600, MIB)]
+        store.exchange(Round(lease=Lease("test", 600), number=next(rounds), entries=entries))
+
+    with closing(open_broker(project.url)) as store:
+        assert timeline.read(store).times == []
+        write("a", 0, consumed=10)
+        write("b", 0, consumed=5)
+        assert timeline.read(store).pipes == {"in": [Point(rate=15, depth=0, wait=1.5, p95=0.25)]}
+        write("a", 1, consumed=20)
+        write("a", 2 * STEP_SECONDS, consumed=1)
+        assert [point and point.rate for point in timeline.read(store).pipes["in"]] == [20, None, 1]
+        write("a", STEPS * STEP_SECONDS, consumed=1)
+        assert timeline.read(store).times[0] == 2 * STEP_SECONDS
+        assert timeline.read(store) == Timeline().read(store)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "are_alike"),
+    [
+        ("KeyError: 'ana'", "KeyError: 'bo'", True),
+        ("order 7 is late", "order 1234 is late", True),
+        ("no job 3f2a9c1e-77", "no job ab12cd34-01", True),
+        ("KeyError: 'a'", "ValueError: 'a'", False),
+        ("HTTP 404 from the shop", "HTTP 503 from the shop", False),
+        ("can't read, won't try", "can't write, won't try", False),
+    ],
+)
+def test_errors_are_grouped_without_their_particulars(one, other, are_alike):
+    assert (kind_of(one) == kind_of(other)) is are_alike
