@@ -1,0 +1,46 @@
+"""Who runs on which broker, with how many messages and which settings."""
+
+from dataclasses import dataclass
+
+BROKERS = {"sqlite": "SQLite", "postgres": "PostgreSQL", "redis": "Redis", "rabbitmq": "RabbitMQ"}
+
+
+@dataclass
+class Entry:
+    broker: str
+    name: str
+    messages: int
+    """For throughput, about four seconds' worth on two cores."""
+    settings: tuple[dict, ...] = ({},)
+    """Arguments of the contender's `commands`. The first is used; `--tune` tries them all."""
+
+
+def _each(names, *rows):
+    return tuple(dict(zip(names.split(), row, strict=True)) for row in rows)
+
+
+_HUEY = _each("workers kind", (1, "thread"), (2, "thread"), (2, "process"), (4, "process"))
+_PGQUEUER = _each("processes batch pool", (2, 100, 4), (1, 100, 4), (2, 10, 4), (2, 100, 10))
+_FASTSTREAM = _each("processes batch", (2, 500), (1, 500), (2, 100), (2, 2000), (3, 500))
+_CELERY = _each("processes pool", (2, "solo"), (4, "solo"), (1, "prefork"), (2, "threads"))
+_DRAMATIQ = _each("processes threads", (2, 8), (2, 2), (2, 16), (4, 4))
+
+THROUGHPUT = [
+    Entry("sqlite", "Duto", 80_000),
+    Entry("sqlite", "Huey", 2_000, _HUEY),
+    Entry("postgres", "Duto", 32_000),
+    Entry("postgres", "PgQueuer", 1_600, _PGQUEUER),
+    Entry("redis", "Duto", 42_000),
+    Entry("redis", "FastStream", 28_000, _FASTSTREAM),
+    Entry("redis", "Celery", 1_000, _CELERY),
+    Entry("redis", "Dramatiq", 2_400, _DRAMATIQ),
+    Entry("rabbitmq", "Duto", 11_000),
+    Entry("rabbitmq", "Dramatiq", 3_600, _DRAMATIQ),
+]
+
+LATENCY = [
+    Entry("sqlite", "Duto", 50),
+    Entry("postgres", "Duto", 50),
+    Entry("redis", "Duto", 50),
+    Entry("redis", "FastStream", 50, _each("processes batch", (1, 1), (2, 1), (3, 1))),
+]
