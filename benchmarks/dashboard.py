@@ -8,9 +8,10 @@ import sys
 import tempfile
 import threading
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import duto
@@ -132,9 +133,9 @@ def main() -> None:
             # A path is asked for once, so that no answer comes from the dashboard's cache.
             pages = {
                 "trace": f"api/trace?id={first_id}",
-                "dead letters": "api/dead?pipe=a",
                 "one dead letter": f"api/letter?pipe=a&id={dead_id}",
                 "overview (every page)": "api/overview",
+                "dead letters": "api/dead?pipe=a",
                 "charts": "api/series",
                 "/healthz": "healthz",
             }
@@ -150,6 +151,9 @@ def main() -> None:
                 pace = {on: throughput(url, link, options.seconds, is_open=on) for on in order}
                 ratios.append(pace[True] / pace[False])
                 print(f"hops a second: {pace[False]:,.0f} closed, {pace[True]:,.0f} open")
+            # The longest search: through a history that is full by now, then through the pipes.
+            with timed("trace of an unknown id"), suppress(urllib.error.HTTPError):
+                fetch(link, "api/trace?id=unknown")
     print(
         f"open / closed: median {statistics.median(ratios):.3f}, "
         f"from {min(ratios):.3f} to {max(ratios):.3f}"

@@ -8,9 +8,10 @@ from contextlib import closing
 import pytest
 
 from duto.brokers import open_broker
-from duto.brokers.records import Entry, Lease, Round
+from duto.brokers.records import Claim, Death, Entry, Lease, Round, Settlement
 from duto.constraint.samples import JOURNAL, FilterSample, Sample, bucket
 from duto.dashboard import pacing
+from duto.dashboard.source import Source
 from duto.envelope import MIB, pack
 from duto.errors import BrokerUnavailable
 from duto.reports.dead import kind_of
@@ -84,6 +85,35 @@ def test_a_timeline_adds_up_runners_and_follows_the_journal(project):
         write("a", STEPS * STEP_SECONDS, consumed=1)
         assert timeline.read(store).times[0] == 2 * STEP_SECONDS
         assert timeline.read(store) == Timeline().read(store)
+
+
+def test_dead_letters_are_read_and_settled_by_group_on_any_broker(anywhere):
+    anywhere.send("in", [{"n": 1}, b"\xff\x00", "three"])
+    with closing(open_broker(anywhere.url)) as broker:
+        lease, rounds, claimed = Lease("test", 600), itertools.count(1), []
+        while len(claimed) < 3:
+            reply = broker.exchange(
+                Round(lease=lease, number=next(rounds), claims=[Claim("in", 3)])
+            )
+            claimed += reply.claimed.get("in", [])
+        errors = ["bad 1", "bad 2", "odd"]
+        deaths = Settlement(dead=list(map(Death, claimed, errors)))
+        broker.exchange(Round(lease=lease, number=next(rounds), settled={"in": deaths}, last=True))
+
+    async def scenario():
+        source = Source(anywhere.url, ["in"])
+        await source.check_health()
+        groups = (await source.dead_letters("in")).groups
+        assert [(group.title, group.count) for group in groups] == [("bad …", 2), ("odd", 1)]
+        ids = [letter.id for group in groups for letter in group.letters]
+        bodies = {(await source.dead_letter("in", id)).body for id in ids}
+        assert bodies == {'{\n  "n": 1\n}', r"2 bytes: b'\xff\x00'", "three"}
+        assert await source.settle_dead("delete", "in", None, "no such error") == 0
+        assert await source.settle_dead("retry", "in", None, groups[0].kind) == 2
+        pipes = (await source.overview()).status.pipes
+        assert {name: (pipe.ready, pipe.dead) for name, pipe in pipes.items()} == {"in": (2, 1)}
+
+    asyncio.run(scenario())
 
 
 @pytest.mark.parametrize(

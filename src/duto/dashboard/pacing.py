@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 SHARE_OF_TIME = 0.015
 """How much of the time one repeated query may keep the broker and a core busy."""
+WEIGHT_OF_WAITING = 0.5
+"""Only some of a wait is the broker's work. The rest is the network, or a busy machine."""
 LEAST_SECONDS = 0.9
 MOST_SECONDS = 15.0
 MOST_AT_ONCE = 16
@@ -44,14 +46,16 @@ class _Answer:
         self.future = in_thread(lambda: self._timed(query, most_seconds))
 
     def _timed(self, query: Callable[[], Any], most_seconds: float) -> Any:
-        rest = LEAST_SECONDS
+        cpu_before = time.thread_time()
         try:
-            result = query()
-            cost = time.monotonic() - self.started_at
-            rest = min(max(rest, cost / SHARE_OF_TIME), most_seconds)
-            return result
+            return query()
+        except BrokerUnavailable:
+            most_seconds = LEAST_SECONDS
+            raise
         finally:
-            self.good_until = time.monotonic() + rest
+            now, cpu = time.monotonic(), time.thread_time() - cpu_before
+            cost = cpu + WEIGHT_OF_WAITING * (now - self.started_at - cpu)
+            self.good_until = now + min(max(LEAST_SECONDS, cost / SHARE_OF_TIME), most_seconds)
 
 
 class Answers:

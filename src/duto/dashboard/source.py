@@ -63,8 +63,11 @@ class Source:
         )
 
     async def dead_letters(self, pipe: str) -> dead.DeadSummary:
+        pipes = (await self.overview()).status.pipes
+        total = pipes[pipe].dead if pipe in pipes else 0
         return await self._answers.get(
-            ("dead", pipe), lambda: self._locate(pipe).call(lambda b: dead.summarise(b, pipe))
+            ("dead", pipe),
+            lambda: self._locate(pipe).call(lambda b: dead.summarise(b, pipe, total)),
         )
 
     async def dead_letter(self, pipe: str, id: str) -> dead.Opened:

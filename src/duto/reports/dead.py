@@ -17,7 +17,7 @@ from duto.pipe.locator import Location
 from duto.text import counted, one_line, printable
 
 LETTERS_GROUPED = 5000
-GROUPING_SECONDS = 0.5
+GROUPING_SECONDS = 0.3
 GROUPS_LISTED = 50
 LETTERS_LISTED = 20
 BODY_CHARACTERS = 20_000
@@ -58,18 +58,16 @@ class ErrorGroup(Struct):
 
 class DeadSummary(Struct):
     total: int
-    grouped: int
-    """How many were read. The groups count only those."""
     groups: list[ErrorGroup]
-    """Largest first."""
+    """Largest first. They count only the letters that there was time to read."""
 
 
 def kind_of(error: str) -> str:
     return _PARTICULARS.sub(lambda found: found[1] or "…", one_line(error))
 
 
-def summarise(broker: Queue, pipe: str) -> DeadSummary:
-    total = broker.depths([pipe])[pipe].dead
+def summarise(broker: Queue, pipe: str, total: int) -> DeadSummary:
+    """The caller gives the `total`, since to count again would count the waiting messages too."""
     by_kind: dict[str, list[Listed]] = defaultdict(list)
     deadline = None
     for letter in islice(broker.dead_letters(pipe), LETTERS_GROUPED):
@@ -89,7 +87,7 @@ def summarise(broker: Queue, pipe: str) -> DeadSummary:
         )
         for kind, letters in sorted(by_kind.items(), key=lambda pair: -len(pair[1]))
     ]
-    return DeadSummary(total, sum(group.count for group in groups), groups[:GROUPS_LISTED])
+    return DeadSummary(total, groups[:GROUPS_LISTED])
 
 
 def ids_of_kind(broker: Queue, pipe: str, kind: str) -> list[str]:

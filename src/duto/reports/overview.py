@@ -1,6 +1,7 @@
 """A pipeline's status and its explanation, read together."""
 
 import math
+import time
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ CLEARING_SECONDS = 60
 
 
 class Overview(Struct, kw_only=True):
+    read_at: float
     broker: str
     pipelines: list[str]
     status: Status
@@ -38,6 +40,7 @@ def read_overview(locator: Locator, more_pipes: Iterable[str] = ()) -> Overview:
     catalog, broker = locator.call(Catalog), broker_class(locator.url)
     names, specs = catalog.names(), catalog.topology.in_flow_order()
     overview = Overview(
+        read_at=time.time(),
         broker=broker.title,
         pipelines=sorted({recorded.pipeline for recorded in catalog.filters.values()}),
         status=status,

@@ -57,10 +57,12 @@ export function charts({ times, pipes, depth_limit }, { status, explanation }, c
 function chart({ title, unit, format }, field, times, lines, width, limit) {
   const values = (line) => line.points.map((point) => point?.[field] ?? null);
   const most = Math.max(0, ...lines.map((line) => Math.max(...values(line))));
+  const chosen = lines.find((line) => line.isChosen);
   const ceiling = roundUp(limit ? Math.max(most, 2) : most || 1);
+  const { ticks, share, isLog } = axis(ceiling, chosen ? Math.max(...values(chosen)) : 0);
   const span = width - LEFT - RIGHT;
   const x = (index) => LEFT + (span * index) / (times.length - 1);
-  const y = (value) => TOP + (HEIGHT - TOP - BOTTOM) * (1 - value / ceiling);
+  const y = (value) => TOP + (HEIGHT - TOP - BOTTOM) * (1 - share(value));
   const point = (time) => {
     if (time === pointedAt) return;
     pointedAt = time;
@@ -71,7 +73,6 @@ function chart({ title, unit, format }, field, times, lines, width, limit) {
     point(times[Math.round((across / span) * (times.length - 1))] ?? null);
   };
   const at = times.indexOf(pointedAt);
-  const chosen = lines.find((line) => line.isChosen);
   const reading = chosen && values(chosen).at(at);
   const weight = (line) => line.isChosen + (line.colour !== "other");
   const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
@@ -87,7 +88,7 @@ function chart({ title, unit, format }, field, times, lines, width, limit) {
         "p",
         {},
         chosen && [`${chosen.name} `, html("b", {}, reading == null ? "–" : format(reading))],
-        at >= 0 && ` at ${clock(pointedAt)}`,
+        at >= 0 ? ` at ${clock(pointedAt)}` : isLog && " · log scale",
       ),
     ),
     svg(
@@ -100,7 +101,7 @@ function chart({ title, unit, format }, field, times, lines, width, limit) {
         onpointermove,
         onpointerleave: () => point(null),
       },
-      [0, ceiling / 2, ceiling].map((value) => [
+      ticks.map((value) => [
         svg("path", { class: "grid", d: `M${LEFT},${y(value)}h${span}` }),
         label(LEFT - 6, y(value) + 4, "end", format(value)),
       ]),
@@ -117,6 +118,16 @@ function chart({ title, unit, format }, field, times, lines, width, limit) {
       at >= 0 && svg("path", { class: "cursor", d: `M${x(at)},${TOP}V${y(0)}` }),
     ),
   );
+}
+
+// Logarithmic where another filter's burst would flatten the chosen line.
+function axis(ceiling, peak) {
+  if (!peak || peak > ceiling / 12) {
+    return { ticks: [0, ceiling / 2, ceiling], share: (value) => value / ceiling };
+  }
+  const tick = 10 ** Math.floor(Math.log10(peak));
+  const share = (value) => Math.log1p((5 * value) / tick) / Math.log1p((5 * ceiling) / tick);
+  return { ticks: [0, tick, ceiling], share, isLog: true };
 }
 
 // A gap breaks the line, and the `h0` leaves a dot where a point stands alone.

@@ -83,7 +83,7 @@ export function deadView(pipe) {
     async load(overview) {
       pipe ||= withDead(overview)[0]?.[0];
       // Grouping reads thousands of letters, so it is repeated only when their number changes.
-      if (pipe && (isStale || summary.total !== overview.status.pipes[pipe]?.dead)) {
+      if (pipe && (isStale || summary.total !== (overview.status.pipes[pipe]?.dead ?? 0))) {
         summary = await get("dead", { pipe });
         isStale = false;
       }
@@ -133,7 +133,8 @@ function remark(summary) {
 
 function contents(letter) {
   if (!letter || letter instanceof Error) return html("p", {}, letter?.message ?? "Reading…");
-  const part = (title, text) => text && [html("h4", {}, title), html("pre", { tabindex: 0 }, text)];
+  const part = (title, text, kind) =>
+    text && [html("h4", {}, title), html("pre", { class: kind, tabindex: 0 }, text)];
   const headers = Object.entries(letter.headers).map(([name, value]) => `${name}: ${value}`);
   return html(
     "div",
@@ -141,6 +142,6 @@ function contents(letter) {
     part(`Body (${letter.content_type})`, letter.body || " "),
     part("Key", letter.key),
     part("Headers", headers.join("\n")),
-    letter.traceback ? part("Traceback", letter.traceback) : part("Error", letter.error),
+    part("Traceback", letter.traceback, "traceback") || part("Error", letter.error),
   );
 }

@@ -1,11 +1,10 @@
 // Where the nodes and edges of a graph go. Columns follow the flow and wrap like lines of text.
 
-export const NODE_HEIGHT = 92;
-const INLET = 13;
-const OUTLET = 58;
-const ROW = NODE_HEIGHT + 16;
+const NODE_HEIGHT = 92;
+const MIDDLE = NODE_HEIGHT / 2;
+const ROW = NODE_HEIGHT + 20;
 const CHANNEL = 32;
-const MOST_IN_COLUMN = 4;
+const MOST_IN_COLUMN = 6;
 const LANES = [0, -5, 5];
 
 /** `outputs` maps each node to those it feeds, upstream first. */
@@ -70,13 +69,13 @@ function inColumns(outputs) {
 
 // Any edge but one to the next column keeps to the gaps, so that it passes behind no node.
 function route(from, to, nodeWidth, gap) {
-  const [x1, y1, x2, y2] = [from.x + nodeWidth, from.y + OUTLET, to.x - 6, to.y + INLET];
+  const [x1, y1, x2, y2] = [from.x + nodeWidth, from.y + MIDDLE, to.x - 6, to.y + MIDDLE];
   const arrow = `M${x2},${y2 - 3}l4,3l-4,3z`;
   if (from.top === to.top && to.column === from.column + 1) {
     const middle = (x1 + x2) / 2;
-    return `M${x1},${y1}C${middle + 4},${y1} ${middle - 8},${y2} ${x2},${y2}${arrow}`;
+    return `M${x1},${y1}C${middle},${y1} ${middle},${y2} ${x2},${y2}${arrow}`;
   }
-  const out = x1 + gap / 2 + from.lane - 3;
+  const out = x1 + gap / 2 + to.lane - 3;
   const [back, over] = [to.x - gap / 2 + to.lane / 2 - 2, to.top - CHANNEL / 2 + to.lane];
   const corners = [[x1, y1], [out, y1], [out, over], [back, over], [back, y2], [x2, y2]];
   return rounded(corners) + arrow;

@@ -1,6 +1,6 @@
 // Choosing the view, and keeping it live. A view has `load`, to fetch, and `draw`.
 
-import { get, link, redraw } from "./api.js";
+import { get, link } from "./api.js";
 import { deadView } from "./dead.js";
 import { html, render, sentence } from "./dom.js";
 import { brief, clock, counted } from "./format.js";
@@ -8,9 +8,10 @@ import { pipelineView } from "./pipeline.js";
 import { traceView } from "./trace.js";
 
 const POLL_MS = 1000;
+const LEAST_WIDTH = 260;
 const VIEWS = new Map([["pipeline", pipelineView], ["dead", deadView], ["trace", traceView]]);
 
-let viewName, view, overview, readAt, trouble, timer;
+let viewName, view, overview, trouble, timer;
 let turn = 0;
 
 function navigate() {
@@ -36,9 +37,9 @@ async function poll() {
   try {
     const fresh = await get("overview");
     if (mine !== turn) return;
-    [overview, readAt] = [fresh, Date.now() / 1000];
-    if (!view.isLoaded) draw();
-    await Object.assign(view, { isLoaded: true }).load(overview);
+    overview = fresh;
+    if (!document.querySelector(".view")) draw();
+    await view.load(overview);
     trouble = undefined;
   } catch (error) {
     trouble = error.message;
@@ -50,13 +51,13 @@ async function poll() {
 
 function draw() {
   const main = document.querySelector("main");
-  const since = overview && ` This is how things stood at ${clock(readAt)}.`;
+  const width = Math.max(main.clientWidth, LEAST_WIDTH);
+  const since = overview && ` This is how things stood at ${clock(overview.read_at)}.`;
   render(document.querySelector("header"), heading());
   render(
     main,
     trouble && html("p", { class: "trouble", role: "alert" }, sentence(trouble), since),
-    overview &&
-      html("div", { key: location.hash, class: "view" }, view.draw(overview, main.clientWidth)),
+    overview && html("div", { key: location.hash, class: "view" }, view.draw(overview, width)),
   );
 }
 
@@ -77,13 +78,18 @@ function heading() {
       tab("dead", "Dead letters", dead > 0 && html("span", { class: "badge bad" }, brief(dead))),
       tab("trace", "Trace"),
     ),
-    html("p", { class: `facts ${light}` }, facts.filter(Boolean).join(" · ")),
+    html(
+      "p",
+      { class: `facts ${light}` },
+      facts.filter(Boolean).join(" · "),
+      overview && html("time", { title: "When these figures were read" }, ` · ${clock(overview.read_at)}`),
+    ),
   ];
 }
 
 addEventListener("hashchange", navigate);
 addEventListener("redraw", draw);
-addEventListener("resize", redraw);
+addEventListener("resize", draw);
 addEventListener("changed", () => {
   view.forget?.();
   poll();

@@ -32,7 +32,7 @@ const PIPE_COLUMNS = {
 
 export function tables({ status }) {
   return [
-    status.runners != null && table("Filter", FILTER_COLUMNS, status.filters),
+    status.runners != null && table("Filter", FILTER_COLUMNS, status.filters, status.constraint),
     table("Pipe", PIPE_COLUMNS, status.pipes),
     Object.entries(status.elsewhere).map(([pipe, url]) =>
       html("p", { class: "note" }, `${pipe} is on ${url}, and is not counted here.`),
@@ -40,12 +40,12 @@ export function tables({ status }) {
   ];
 }
 
-function table(noun, columns, entries) {
+function table(noun, columns, entries, marked) {
   const headings = [noun, ...Object.keys(columns)].map((text) => html("th", { scope: "col" }, text));
   const rows = Object.entries(entries).map(([name, entry]) =>
     html(
       "tr",
-      {},
+      { class: name === marked && "marked" },
       html("th", { scope: "row" }, name),
       Object.values(columns).map((cell) => html("td", {}, cell(entry, name))),
     ),
