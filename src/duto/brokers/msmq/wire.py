@@ -1,0 +1,88 @@
+"""An envelope as an MSMQ message: the plain body, with the rest in its Extension."""
+
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from duto.envelope import BYTES, DEFAULT_PRIORITY, MIB, Envelope, pack, unpack
+from duto.errors import BrokerError
+
+MESSAGE_BYTES = 4 * MIB - 4096
+"""For the body and the extension. MSMQ's own headers take the rest of its 4 MiB."""
+ERROR_BYTES = 4 * 1024
+TRACEBACK_BYTES = 16 * 1024
+LABEL_BYTES = 2 * 249
+
+_MAGIC = b"\0duto"
+_VERSION = 1
+_FRAMING_BYTES = 64
+_MESSAGE_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\\\d{1,9}", re.A | re.I)
+
+
+class Stored(NamedTuple):
+    """The properties of a System.Messaging.Message that Duto uses."""
+
+    body: bytes
+    extension: bytes = b""
+    label: str = ""
+    correlation_id: str = ""
+    priority: int = DEFAULT_PRIORITY
+    id: str = ""
+    sent_at: float = 0.0
+
+
+class Marks(msgspec.Struct, array_like=True):
+    """What has happened to a message. Only ever add fields, at the end."""
+
+    attempts: int = 0
+    alone: bool = False
+    due_at: float = 0.0
+    died_at: float = 0.0
+    error: str = ""
+    traceback: str = ""
+
+
+_unpack_extension = msgspec.msgpack.Decoder(tuple[msgspec.Raw, Marks]).decode
+
+
+def to_stored(envelope: Envelope, marks: Marks) -> Stored:
+    head = msgspec.Raw(pack(replace(envelope, body=b"")))
+    # Another program's message may leave little room to say why it died.
+    room = max(0, MESSAGE_BYTES - len(envelope.body) - len(head) - _FRAMING_BYTES)
+    error = marks.error.encode(errors="replace")[: min(ERROR_BYTES, room)]
+    traceback = marks.traceback.encode(errors="replace")
+    traceback = traceback[max(0, len(traceback) - min(TRACEBACK_BYTES, room - len(error))) :]
+    marks = replace(
+        marks, error=error.decode(errors="ignore"), traceback=traceback.decode(errors="ignore")
+    )
+    headers = envelope.headers or {}
+    label = headers.get("Label", "").encode("utf-16-le")[:LABEL_BYTES]
+    correlation_id = headers.get("CorrelationId", "")
+    return Stored(
+        envelope.body,
+        _MAGIC + bytes([_VERSION]) + pack((head, marks)),
+        label.decode("utf-16-le", errors="ignore"),
+        correlation_id if _MESSAGE_ID.fullmatch(correlation_id) else "",
+        envelope.priority,
+    )
+
+
+def from_stored(stored: Stored) -> tuple[Envelope, Marks]:
+    if stored.extension.startswith(_MAGIC) and (rest := stored.extension[len(_MAGIC) :]):
+        if rest[0] > _VERSION:
+            raise BrokerError(
+                f"MSMQ message {stored.id} has format {rest[0]}, and this Duto reads up to "
+                f"{_VERSION}. Upgrade Duto."
+            )
+        with suppress(msgspec.DecodeError, UnicodeError):
+            head, marks = _unpack_extension(rest[1:])
+            return replace(unpack(head), body=stored.body), marks
+    id = stored.id.replace("\\", "-")
+    is_correlated = stored.correlation_id.strip("0-\\")
+    properties = {"Label": stored.label, "CorrelationId": is_correlated and stored.correlation_id}
+    headers = {name: value for name, value in properties.items() if value} or None
+    envelope = Envelope(id, id, stored.body, BYTES, stored.sent_at, stored.priority, None, headers)
+    return envelope, Marks()
