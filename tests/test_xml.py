@@ -326,3 +326,9 @@ def test_the_commands_show_xml_bodies_as_values(project):
     assert json.loads(printed[3]) == {"Sku": "é", "Qty": "2"}
     assert [letter["body"] for letter in project.dead("in")] == ["no line"]
     assert "body:  no line" in project.duto("dead", "list", "in").stdout
+
+
+def test_xml_travels_on_every_broker(anywhere):
+    pipe = anywhere.app.pipe("in", format="xml")
+    pipe.send([MOMENT, "a\r\x00"])
+    assert [message.body for message in pipe.peek()] == [[MOMENT, "a\r\x00"]]
