@@ -22,7 +22,9 @@ def _each(names, *rows):
 _HUEY = _each("workers kind", (1, "thread"), (2, "thread"), (2, "process"), (4, "process"))
 _PGQUEUER = _each("processes batch pool", (2, 100, 4), (1, 100, 4), (2, 10, 4), (2, 100, 10))
 _FASTSTREAM = _each("processes batch", (2, 500), (1, 500), (2, 100), (2, 2000), (3, 500))
-_CELERY = _each("processes pool", (2, "solo"), (4, "solo"), (1, "prefork"), (2, "threads"))
+_CELERY = _each(
+    "processes pool slots", (2, "threads", 4), (1, "prefork", 8), (2, "solo", 1), (6, "solo", 1)
+)
 _DRAMATIQ = _each("processes threads", (2, 8), (2, 2), (2, 16), (4, 4))
 
 THROUGHPUT = [

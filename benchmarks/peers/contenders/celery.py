@@ -3,7 +3,7 @@
 - Late acknowledgement, so that a crash loses no task, as with Duto.
 - A prefetch multiplier of 128, as its optimisation guide advises for short tasks.
 - No results, rate limits, gossip, mingling, heartbeats or log line for each task.
-- The solo pool runs a task in the process that fetched it, which saves a hand-over.
+- A process for each core, with threads so that publishes share the server's syncs.
 """
 
 import base64
@@ -41,9 +41,9 @@ def third(text):
     app.send_task("done", [workload.third(text)], queue="done", ignore_result=True)
 
 
-def commands(processes, pool):
+def commands(processes, pool, slots):
     return [
-        f"-m celery --app {__name__} worker --pool {pool} --queues celery --loglevel WARNING "
+        f"-m celery --app {__name__} worker --pool {pool} --concurrency {slots} --queues celery "
         f"--hostname worker{number} --without-gossip --without-mingle --without-heartbeat"
         for number in range(processes)
     ]

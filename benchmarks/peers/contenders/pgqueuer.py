@@ -5,6 +5,9 @@
 - Jobs are claimed and acknowledged in batches; the default of 10 is raised.
 - Each job enqueues its own output, through a pool so that those do not wait for the claims.
 - The table is analysed after loading, so that claims get a good plan.
+
+A handler gets one job, so each output is a commit. Code that gathered the outputs of many jobs
+into one `enqueue` would need fewer.
 """
 
 import asyncio
