@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from duto import loading, spans
@@ -52,6 +53,8 @@ class Sender:
         """`item` is a body, or a `Message` whose own settings win."""
         pipe, id = self._location.pipe, new_id()
         own = item if isinstance(item, Message) else None
+        if own is not None and own.id:
+            own = replace(own, id="")  # So that its settings are checked.
         output = Outgoing(pipe, Envelope(id, id, *self._encode(own.body if own else item)))
         if self._has_spans:
             spans.carry(output.envelope)

@@ -8,13 +8,13 @@ from functools import partial
 
 from duto.blobs import names_in
 from duto.brokers.records import Death, Delivery, Lease, Parcel, PutBack, Tally
-from duto.envelope import Outgoing
+from duto.envelope import Outgoing, pack
 from duto.history import Ending
 from duto.plan import FilterSpec, Plan
 from duto.policy import Failure, Verdict, after_failure
 from duto.runner.chronicle import Chronicle
 from duto.runner.janitor import Janitor
-from duto.runner.link import Link
+from duto.runner.link import ROUND_BYTES, Link
 from duto.runner.meter import Meter
 from duto.text import duration, one_line, printable
 from duto.worker.protocol import Outcome
@@ -61,7 +61,20 @@ class Ledger:
                 successes.append(outcome)
             else:
                 self._fail(delivery, outcome.failure, outcome.took)
-        if not done:
+        if done:
+            self._succeed(done, successes)
+
+    def _succeed(self, done: list[Delivery], successes: list[Outcome]) -> None:
+        size = len(pack(successes))
+        if size > ROUND_BYTES and len(done) > 1:
+            for delivery, outcome in zip(done, successes, strict=True):
+                self._succeed([delivery], [outcome])
+        else:
+            enter = partial(self._enter, done, successes, self.source.lease)
+            self.destination.when_room(size, enter)
+
+    def _enter(self, done: list[Delivery], successes: list[Outcome], lease: Lease) -> None:
+        if lease is not self.source.lease:
             return
         self._chronicle.done(done, successes)
         given = [outcome.outputs for outcome in successes]

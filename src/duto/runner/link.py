@@ -20,7 +20,7 @@ from duto.brokers.records import (
     Round,
     Settlement,
 )
-from duto.envelope import new_id, pack
+from duto.envelope import MIB, new_id, pack
 from duto.errors import LeaseLost
 from duto.history import Passage
 from duto.runner.line import Line
@@ -29,6 +29,8 @@ from duto.runner.mailbox import Mailbox
 log = logging.getLogger("duto")
 
 MAX_CLAIM = 2000
+ROUND_BYTES = 32 * MIB
+"""The most that a round's outputs take, unless they are those of one hop."""
 
 
 class Reader(Protocol):
@@ -56,6 +58,9 @@ class Link:
         self._is_busy = self._is_closing = False
         self.is_closed = False
         self.note: bytes | None = None
+        self.overflow: list[tuple[int, Callable[[], None]]] = []
+        """Finished hops that wait for a round with room for their outputs."""
+        self._gathered_bytes = 0
         self._lease_seconds = lease_seconds
         self._loads: dict[str, float] = {}
         self._load_changes: Counter[str] = Counter()
@@ -74,7 +79,10 @@ class Link:
 
     @property
     def has_unsent(self) -> bool:
-        return bool(self.next.settled or self.next.outputs or self._parcels or self.history)
+        round = self.next
+        return bool(
+            round.settled or round.outputs or self._parcels or self.history or self.overflow
+        )
 
     def clock(self) -> float:
         """The broker's, as near as the last reply tells."""
@@ -87,6 +95,14 @@ class Link:
         if pipe not in self.next.settled:
             self.next.settled[pipe] = Settlement()
         return self.next.settled[pipe]
+
+    def when_room(self, size: int, enter: Callable[[], None]) -> None:
+        """Call `enter` once the next round can take this many more bytes."""
+        if self.overflow or (self._gathered_bytes and self._gathered_bytes + size > ROUND_BYTES):
+            self.overflow.append((size, enter))
+        else:
+            self._gathered_bytes += size
+            enter()
 
     def forward(self, parcels: list[Parcel], then: Callable[[], None]) -> None:
         self._parcels += parcels
@@ -149,6 +165,9 @@ class Link:
         after_commit, self.after_commit = self.after_commit, []
         parcels, self._parcels = self._parcels, []
         after_parcels, self._after_parcels = self._after_parcels, []
+        overflow, self.overflow, self._gathered_bytes = self.overflow, [], 0
+        for size, enter in overflow:
+            self.when_room(size, enter)
         was_surveying = bool(self.survey)
         self._is_busy, self._is_hinted, self._started_at = True, False, now
 

@@ -109,6 +109,8 @@ class Station:
             return 0
         if ledger.forwarding > MAX_CLAIM or (ledger.forwarding and ledger.destination.line.is_down):
             return 0
+        if ledger.destination.overflow:
+            return 0
         serving = self.crew.serving
         wanted = sum(map(self._free_slots_of, serving)) * (spec.batch or self._lot_size())
         if self._service is not None and spec.rate is None and not self._strikes:

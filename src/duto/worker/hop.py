@@ -8,7 +8,7 @@ from typing import Any
 from duto.blobs import MissingBlob
 from duto.brokers.records import Delivery
 from duto.codecs import BodyError
-from duto.envelope import MIB, Envelope, Outgoing
+from duto.envelope import MIB, Envelope, Outgoing, pack
 from duto.errors import Defer, Reject, UsageError
 from duto.loading import user_traceback
 from duto.logs import current_trace
@@ -36,6 +36,21 @@ class _TimedOut(Exception):
 
 def timeout_error(spec: FilterSpec) -> str:
     return f"Timeout: the call overran timeout={spec.timeout:g} s"
+
+
+def pack_outcome(outcome: Outcome) -> bytes:
+    """A hop is one commit, so one that no commit could carry is refused."""
+    packed = pack(outcome)
+    if len(packed) <= MAX_OUTPUT_BYTES:
+        return packed
+    return pack(Outcome([], outcome.took, Failure(Verdict.REJECT, _too_much())))
+
+
+def _too_much() -> str:
+    return (
+        f"One call gave over {MAX_OUTPUTS:,} messages or {MAX_OUTPUT_BYTES // MIB:,} MiB. "
+        "Split the work in two stages."
+    )
 
 
 class Hop:
@@ -173,10 +188,7 @@ class _Split:
         _route(self._router, self._source, value, self._outputs)
         self._bytes += sum(len(output.envelope.body) for output in self._outputs[before:])
         if len(self._outputs) > MAX_OUTPUTS or self._bytes > MAX_OUTPUT_BYTES:
-            raise _Refused(
-                f"One call gave over {MAX_OUTPUTS:,} messages or {MAX_OUTPUT_BYTES // MIB:,} MiB. "
-                "Split the work in two stages."
-            )
+            raise _Refused(_too_much())
 
     def outcome(self) -> Outcome:
         return Outcome(self._router.seal(self._source, self._outputs))

@@ -8,7 +8,7 @@ from msgspec import Struct
 from duto.brokers.records import Delivery
 from duto.envelope import MIB, Outgoing
 from duto.plan import Plan
-from duto.policy import Failure
+from duto.policy import Failure, Verdict
 
 SHARED_BYTES = MIB
 
@@ -64,7 +64,20 @@ _decode_outcomes = msgspec.msgpack.Decoder(list[Outcome]).decode
 
 def unpack_outcomes(count: int, packed: bytes) -> list[Outcome]:
     """Outcomes that were packed one by one, read as the MessagePack array that they make."""
-    return _decode_outcomes(b"\xdd" + count.to_bytes(4) + packed)
+    array = b"\xdd" + count.to_bytes(4) + packed
+    try:
+        return _decode_outcomes(array)
+    except msgspec.ValidationError:
+        return list(map(_checked, msgspec.msgpack.decode(array, type=list[msgspec.Raw])))
+
+
+def _checked(packed: msgspec.Raw) -> Outcome:
+    """Packing checks no types, and a filter can change a `Message` after it was checked."""
+    try:
+        return msgspec.msgpack.decode(packed, type=Outcome)
+    except msgspec.ValidationError as error:
+        text = f"An output has a setting or a header of the wrong type: {error}"
+        return Outcome([], failure=Failure(Verdict.REJECT, text))
 
 
 class Slate:

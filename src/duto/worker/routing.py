@@ -1,6 +1,7 @@
 """Turning what a filter gave into messages for its output pipes."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from duto.blobs import Writer, shelf_of, with_body
@@ -46,7 +47,8 @@ class Router:
         """Encode a value now, since a generator may change it before it yields again."""
         pipes, message = self._spec.to, None
         if isinstance(value, Message):
-            message, value = value, value.body
+            # A delivered message is not checked, nor is a copy of it with other settings.
+            message, value = replace(value, id="") if value.id else value, value.body
             if message.to is not None:
                 pipes = self._chosen([message.to] if isinstance(message.to, str) else [*message.to])
         if not self._spec.to and not self._has_warned:

@@ -1,15 +1,16 @@
 """The ways in which a worker takes lots: one call after another, in threads, or in tasks."""
 
 import inspect
+import os
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from duto.brokers.records import Delivery
-from duto.envelope import pack
 from duto.system.channel import Channel
-from duto.worker.hop import Hop
+from duto.worker.hop import Hop, pack_outcome
 from duto.worker.protocol import Finished, Lot, Outcome, Slate
 
 
@@ -83,7 +84,7 @@ def _run_serially(lot: Lot, call: Callable[[Delivery], Outcome], slate: Slate) -
         started_at[0] = start
         outcome = call(delivery)
         outcome.took = clock() - start
-        packed = pack(outcome)
+        packed = pack_outcome(outcome)
         end = used + len(packed)
         if end > room:
             return Finished(lot.number, count + 1, bytes(outcomes[:used]) + packed)
@@ -98,7 +99,16 @@ def _timed(lot: Lot, start: float, outcomes: list[Outcome]) -> Finished:
     took = time.monotonic() - start
     for outcome in outcomes:
         outcome.took = took
-    return Finished(lot.number, len(outcomes), b"".join(map(pack, outcomes)))
+    return Finished(lot.number, len(outcomes), b"".join(map(pack_outcome, outcomes)))
+
+
+def _die_if_failed(call: Any) -> None:
+    """A thread or task that ends with no outcome would leave its messages held for ever."""
+    try:
+        call.result()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
 
 
 def _serve_in_threads(hop: Hop, channel: Channel) -> None:
@@ -113,7 +123,7 @@ def _serve_in_threads(hop: Hop, channel: Channel) -> None:
 
     with ThreadPoolExecutor(hop.spec.concurrency) as threads:
         for lot in _lots(channel):
-            threads.submit(run, lot)
+            threads.submit(run, lot).add_done_callback(_die_if_failed)
 
 
 async def _serve_in_tasks(hop: Hop, channel: Channel) -> None:
@@ -138,6 +148,7 @@ async def _serve_in_tasks(hop: Hop, channel: Channel) -> None:
         task = loop.create_task(run(lot))
         running.add(task)
         task.add_done_callback(running.discard)
+        task.add_done_callback(_die_if_failed)
 
     def listen() -> None:
         for lot in _lots(channel):

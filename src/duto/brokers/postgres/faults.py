@@ -38,7 +38,9 @@ def explain_refusal(error: psycopg.Error, address: Address) -> DutoError:
 def explain(error: psycopg.Error, address: Address) -> DutoError:
     """For an error on an open connection."""
     cause = _cause(error.diag.message_primary or str(error))
-    if (
+    # A full quota has no code of its own, and after a panic the server starts again.
+    is_disk = cause.startswith(("could not write", "could not extend"))
+    if (is_disk or error.diag.severity_nonlocalized == "PANIC") or (
         error.sqlstate.startswith(_PASSING_STATES)
         if error.sqlstate
         else isinstance(error, psycopg.OperationalError)

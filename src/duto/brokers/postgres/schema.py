@@ -8,6 +8,7 @@ from psycopg import errors, sql
 
 from duto.brokers.interface import DEDUPE_SECONDS, RATE_BURST_SECONDS, RECEIPT_SECONDS
 from duto.brokers.postgres.address import Address
+from duto.brokers.postgres.requests import MAX_COMMIT_BYTES
 from duto.brokers.records import CLAIM_BYTES
 from duto.errors import UsageError
 
@@ -34,6 +35,7 @@ _ROUTINES = (
 _CONSTANTS = {
     "claim_bytes": CLAIM_BYTES,
     "dedupe_seconds": DEDUPE_SECONDS,
+    "group_bytes": MAX_COMMIT_BYTES,
     "rate_burst_seconds": RATE_BURST_SECONDS,
     "receipt_seconds": RECEIPT_SECONDS,
     "resend_seconds": RESEND_SECONDS,

@@ -31,6 +31,17 @@ BEGIN
         FROM messages WHERE pipe = _pipe AND state = 'ready'
         ORDER BY place, seq LIMIT _limit FOR UPDATE SKIP LOCKED
     LOOP
+        -- A reply is one value, and no value can be over 1 GiB.
+        IF _row.size > group_bytes() THEN
+            UPDATE messages SET state = 'dead', place = 0, death = jsonb_build_object(
+                'error', format(
+                    'The parts of this group take %s MiB, over PostgreSQL''s limit of %s MiB. '
+                    'Give the pipeline a blobs= location, and send the original again',
+                    _row.size / 1048576, group_bytes() / 1048576),
+                'traceback', '', 'died_at', clock())
+            WHERE ctid = _row.ctid;
+            CONTINUE;
+        END IF;
         EXIT WHEN _row.is_suspect AND _size > 0;
         _rows := _rows || _row.ctid;
         _size := _size + _row.size;
