@@ -1,0 +1,1 @@
+"""Seeded faults against real runners and brokers: `python -m tests.chaos --help`."""

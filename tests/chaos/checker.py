@@ -1,0 +1,59 @@
+"""Accounts for every message, from what was sent and what the pipes hold at the end.
+
+It shares no code with the pipeline, and trusts none of Duto's totals or history.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+KEYS = 29
+KEPT_POSITIONS = (0, 1, 3)
+
+
+@dataclass
+class Evidence:
+    is_store: bool
+    sent: int = 0
+    """The orders are the numbers below this, each with its remainder by `KEYS` as its key."""
+    unsure: set = field(default_factory=set)
+    """Orders whose send raised, and so may or may not have been stored."""
+    outputs: dict = field(default_factory=dict)
+    """The bodies in each last pipe, in their order of arrival."""
+    left: dict = field(default_factory=dict)
+    """Counts of whatever is anywhere else."""
+
+
+def check(evidence):
+    """The examples of each kind of violation that occurred."""
+    arrived = Counter(
+        (pipe, repr(body)) for pipe, bodies in evidence.outputs.items() for body in bodies
+    )
+    expected = []
+    for number in range(evidence.sent):
+        results = [(pipe, repr(body)) for pipe, body in _results(number, evidence.is_store)]
+        if number not in evidence.unsure or any(result in arrived for result in results):
+            expected += results
+    found = {
+        "lost": [result for result in expected if result not in arrived],
+        "wrong": sorted(arrived.keys() - expected),
+        "stranded": [(place, count) for place, count in evidence.left.items() if count],
+    }
+    if evidence.is_store:
+        found["doubled"] = [result for result, count in arrived.items() if count > 1]
+        found["out of order"] = list(_overtaken(evidence.outputs["log"]))
+    return {kind: examples for kind, examples in found.items() if examples}
+
+
+def _results(number, is_store):
+    parts = [[number, position] for position in KEPT_POSITIONS if position < number % 5]
+    if is_store:
+        return [("log", number), ("books", [number, parts])]
+    return [("log", number), *(("worked", part) for part in parts)]
+
+
+def _overtaken(numbers):
+    latest = {}
+    for number in numbers:
+        if number < latest.get(number % KEYS, 0):
+            yield number
+        latest[number % KEYS] = max(number, latest.get(number % KEYS, 0))

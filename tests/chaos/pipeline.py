@@ -1,0 +1,62 @@
+"""The pipeline under test, which runs as a user's file. Every body holds its order's number."""
+
+import asyncio
+import mmap
+import os
+import struct
+import time
+from pathlib import Path
+
+import duto
+
+app = duto.Pipeline()
+IS_STORE = os.environ["CHAOS_STORE"] == "True"
+# A killed worker spends an attempt, and no message is meant to run out of them.
+OPTIONS = {"workers": 1, "attempts": 1000, "backoff": 0.01}
+
+with Path(os.environ["CHAOS_PULSE"]).open("r+b") as file:
+    pulse = mmap.mmap(file.fileno(), 0)
+
+
+def beat(number=None):
+    """Tell the driver who is in a call, and how far the work has got."""
+    pulse[:16] = struct.pack("dq", time.monotonic(), os.getpid())
+    if number is not None:
+        pulse[16:] = struct.pack("q", number)
+
+
+@app.filter("orders", to=["parts", "events"], ordered=IS_STORE, **OPTIONS)
+def split(number: int):
+    beat()
+    for position in range(number % 5):
+        yield duto.Message([number, position], to="parts")
+    time.sleep(0.002)
+    yield duto.Message(number, to="events")
+
+
+@app.filter("parts", to="worked", concurrency=4, **OPTIONS)
+async def work(part: duto.Message[list[int]]):
+    number, position = part.body
+    beat(number)
+    await asyncio.sleep(0.004)
+    if (number + position) % 11 == 0 and part.attempt == 1:
+        raise RuntimeError("a planned failure")
+    return None if position == 2 else part.body
+
+
+@app.filter("events", to="log", ordered=IS_STORE, **OPTIONS)
+def record(event: duto.Message[int]):
+    beat()
+    time.sleep(0.002)
+    if event.body % 13 == 0 and event.attempt == 1:
+        raise RuntimeError("a planned failure")
+    return event.body
+
+
+if IS_STORE:
+
+    @app.join("worked", of="orders", to="books", **OPTIONS)
+    def bind(parts: list[list[int]], number: int):
+        beat()
+        time.sleep(0.001)
+        return [number, parts]

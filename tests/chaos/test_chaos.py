@@ -1,0 +1,62 @@
+"""The short form of the chaos run, and proof that its checker can fail."""
+
+import pytest
+
+from tests.chaos.checker import KEYS, Evidence, check
+from tests.chaos.faults import WEIGHTS, kill_runner
+from tests.chaos.trial import PIPELINE, trial
+from tests.conftest import SERVERS
+
+# The input's removal is committed, and its outputs to one pipe wait for a later commit.
+TWO_COMMITS = """
+from duto.brokers.sqlite import SqliteStore
+
+exchange, late = SqliteStore.exchange, []
+
+
+def in_two_commits(store, round):
+    if fresh := [output for output in round.outputs if output.pipe == "log"]:
+        round.outputs = [output for output in round.outputs if output.pipe != "log"] + late
+        late[:] = fresh
+        Path(f"late-{os.getpid()}").touch()
+    return exchange(store, round)
+
+
+SqliteStore.exchange = in_two_commits
+"""
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres", "redis"])
+def test_every_kind_of_fault_leaves_every_message_accounted_for(own_servers, tmp_path, kind):
+    result = trial(own_servers.start(SERVERS[kind]), tmp_path, WEIGHTS[kind], 12, seed=1)
+    assert result.violations == {}
+    assert result.faults["kill_runner"]
+
+
+def test_the_checker_fails_when_the_hop_is_not_atomic(own_servers, tmp_path):
+    def kill_between_commits(rig, seat, random):
+        rig.wait(lambda: (tmp_path / f"late-{seat.runner.pid}").exists())
+        return kill_runner(rig, seat, random)
+
+    server, code = own_servers.start(SERVERS["sqlite"]), PIPELINE + TWO_COMMITS
+    result = trial(server, tmp_path, {kill_between_commits: 1}, 2, seed=1, code=code)
+    assert {pipe for pipe, _ in result.violations["lost"]} == {"log"}
+
+
+@pytest.mark.parametrize(
+    ("harm", "kinds"),
+    [
+        (lambda log, books, left: None, set()),
+        (lambda log, books, left: log.pop(), {"lost"}),
+        (lambda log, books, left: books.append(books[0]), {"doubled"}),
+        (lambda log, books, left: log.insert(0, log.pop(KEYS)), {"out of order"}),
+        (lambda log, books, left: books[4][1].reverse(), {"lost", "wrong"}),
+        (lambda log, books, left: left.update({"open groups": 1}), {"stranded"}),
+    ],
+)
+def test_the_checker_names_each_kind_of_violation(harm, kinds):
+    positions = [[], [0], [0, 1], [0, 1], [0, 1, 3]]
+    log, left = list(range(40)), {}
+    books = [[number, [[number, p] for p in positions[number % 5]]] for number in log]
+    harm(log, books, left)
+    assert check(Evidence(True, 40, set(), {"log": log, "books": books}, left)).keys() == kinds
