@@ -54,7 +54,7 @@ class Sender:
         pipe, id = self._location.pipe, new_id()
         own = item if isinstance(item, Message) else None
         if own is not None and own.id:
-            own = replace(own, id="")  # So that its settings are checked.
+            replace(own, id="")  # Checks a changed copy of a delivered message.
         output = Outgoing(pipe, Envelope(id, id, *self._encode(own.body if own else item)))
         if self._has_spans:
             spans.carry(output.envelope)

@@ -47,8 +47,9 @@ class Router:
         """Encode a value now, since a generator may change it before it yields again."""
         pipes, message = self._spec.to, None
         if isinstance(value, Message):
-            # A delivered message is not checked, nor is a copy of it with other settings.
-            message, value = replace(value, id="") if value.id else value, value.body
+            message, value = value, value.body
+            if message.id:
+                replace(message, id="")  # Checks a changed copy of a delivered message.
             if message.to is not None:
                 pipes = self._chosen([message.to] if isinstance(message.to, str) else [*message.to])
         if not self._spec.to and not self._has_warned:
