@@ -98,10 +98,14 @@ class Project:
         return self
 
     def __exit__(self, *_):
+        self.kill_commands()
+        for command in self._commands:
+            print(f"--- {command.args[3:]}\n{command.log[-4000:]}")
+
+    def kill_commands(self):
         for command in self._commands:
             command.kill()
             command.wait()
-            print(f"--- {command.args[3:]}\n{command.log[-4000:]}")
 
     @property
     def environment(self):

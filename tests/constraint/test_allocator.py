@@ -1,5 +1,8 @@
 import pytest
 
+from duto.constraint.profiler import Profiler
+from duto.constraint.samples import Activity, FilterSample
+from duto.plan import FilterSpec
 from tests.constraint.simulation import WORKER_BYTES, Stage, World
 
 
@@ -109,3 +112,12 @@ def test_with_too_little_data_it_says_so():
     explanation = World(Stage("a", 30.0)).run(2).explain()
     assert (explanation.constraint, explanation.limit) == (None, "unknown")
     assert "too little data" in explanation.summary
+
+
+def test_long_calls_on_a_crowded_machine_are_not_taken_for_waiting():
+    """Two calls of 2 s end in one second of two workers, each a quarter on a core."""
+    sample = FilterSample(
+        workers=2, time={Activity.BUSY: 2.0}, consumed=2, service=4.0, cpu=0.5, cpu_wait=1.5
+    )
+    Profiler(FilterSpec(name="a", pipe="a")).follow(sample, now=0)
+    assert (sample.profile.service, sample.profile.cpu) == (0.5, 0.5)

@@ -180,3 +180,11 @@ def test_one_retry_redoes_the_failed_chapter_alone_and_completes_its_order(examp
     duto_command("run", "jamming.py", "--drain")
     assert calls.read_text().split() == ["Aqueducts"]
     assert delivered("João") == list(range(8, 18))
+
+
+@pytest.mark.needs("store")
+def test_it_runs_unchanged_on_every_store(example, anywhere):
+    anywhere.send("orders", [order("Łukasz", pages="8-17"), order("Дмитрий", pages="48")])
+    anywhere.duto("run", BOOKS / "pipeline.py", "--drain")
+    assert delivered("Łukasz") == list(range(8, 18))
+    assert delivered("Дмитрий") == [48]

@@ -19,13 +19,14 @@ from duto.checks import check_number, check_whole
 from duto.cli.bodies import json_line, shown
 from duto.cli.options import AsJson, PipeName, Url, locate
 from duto.cli.terminal import emit
-from duto.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope
+from duto.codecs import FORMATS
+from duto.envelope import BYTES, JSON, TEXT, Envelope
 from duto.errors import DutoError, UsageError
 from duto.pipe.locator import Location
 from duto.pipe.receiving import receiving
 from duto.system import sync_folder
 
-_SUFFIXES = {TEXT: ".txt", JSON: ".json", MSGPACK: ".msgpack"}
+_SUFFIXES = {TEXT: ".txt", JSON: ".json"} | {kind: f".{name}" for name, kind in FORMATS.items()}
 
 
 def receive(

@@ -69,10 +69,12 @@ def follow(locator: Locator, advance: Advance) -> Iterator[Status]:
         began = time.monotonic()
         found = read_status(locator)
         took = time.monotonic() - began
-        processed = sum(entry.processed for entry in found.filters.values())
+        processed = sum(entry.processed or 0 for entry in found.filters.values())
         processed_before = processed if processed_before is None else processed_before
         done = processed - processed_before
-        remark = f"about {duration(found.seconds_left)} left" if found.seconds_left else ""
+        remark = (
+            f"hops; about {duration(found.seconds_left)} left" if found.seconds_left else "hops"
+        )
         advance(done, done + work_left(found), remark)
         yield found
         time.sleep(min(max(LOOK_SECONDS, 20 * took), 2.0))

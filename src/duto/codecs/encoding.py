@@ -5,7 +5,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from duto.envelope import BYTES, JSON, MAX_BODY_BYTES, MAX_NESTING, MIB, MSGPACK, TEXT
+from duto.envelope import (
+    BYTES,
+    JSON,
+    MAX_BLOB_BYTES,
+    MAX_BODY_BYTES,
+    MAX_NESTING,
+    MIB,
+    MSGPACK,
+    TEXT,
+)
 from duto.errors import UsageError
 
 XML = "application/x-dotnet+xml"
@@ -57,10 +66,7 @@ class Encoder:
                 "lists, dicts, or dataclass, msgspec, attrs or pydantic objects made of them."
             ) from None
         if len(encoded[0]) > self._max_bytes:
-            raise UsageError(
-                f"A body of {len(encoded[0]):,} bytes is over the limit of "
-                f"{self._max_bytes / MIB:g} MiB. Store the data elsewhere and send its location."
-            )
+            raise _too_large(len(encoded[0]), self._max_bytes)
         return encoded
 
     def _encode(self, value: object) -> tuple[bytes, str]:
@@ -102,6 +108,12 @@ def _inspect(level: list[Any]) -> None:
             return
         level = below
     raise _too_deep()
+
+
+def _too_large(size: int, limit: int) -> UsageError:
+    shown = f"{limit / MIB:g} MiB" if limit >= MIB else f"{limit / 1024:g} KiB"
+    remedy = "Split it" if limit == MAX_BLOB_BYTES else 'Give the pipeline blobs="FOLDER or URL"'
+    return UsageError(f"A body of {size:,} bytes is over the limit of {shown}. {remedy}.")
 
 
 def _too_deep() -> UsageError:

@@ -10,6 +10,7 @@ from duto.plan import FilterSpec
 RECENT_SAMPLES = 2
 STEADY_SAMPLES = 10
 ENOUGH_MESSAGES = 30
+LONG_CALL_SECONDS = 0.05
 CEILING_SECONDS = 300
 """A dependency may recover, so after this long more workers are tried again."""
 
@@ -91,11 +92,11 @@ class Profiler:
 
     def _estimate(self, window: FilterSample) -> Profile:
         count = window.consumed
-        # Calls that are still running have used CPU too, so take its share of all busy time.
-        busy = max(window.time.get(Activity.BUSY, 0.0), window.service, 1e-9)
-        finished = window.service / busy if window.longest_call else 1.0
-        cpu = window.cpu * finished / count
         contended = window.service / count
+        # Long calls straddle the window's ends, so their CPU is taken as a share of busy time.
+        busy = window.time.get(Activity.BUSY, 0.0)
+        finished = window.service / busy if busy and contended > LONG_CALL_SECONDS else 1.0
+        cpu = window.cpu * finished / count
         service = max(contended - window.cpu_wait * finished / count, min(cpu, contended), 1e-7)
         outputs = {pipe: sent / count for pipe, sent in window.outputs.items()}
         return Profile(service, cpu, outputs, variation(window.took) / math.sqrt(count))

@@ -48,11 +48,12 @@ class OpenGroup(Struct):
 class FilterStatus(Struct, kw_only=True):
     pipe: str
     to: tuple[str, ...]
-    workers: int
-    processed: int
+    workers: int | None
+    """`None` on a broker that is no store, as are the totals."""
+    processed: int | None
     """Messages consumed, dropped ones included."""
-    dropped: int
-    failed: int
+    dropped: int | None
+    failed: int | None
     """Attempts that failed."""
     paused: bool
     recent: Measurements | None = None
@@ -110,6 +111,8 @@ def read_status(
             failed=tally.failed,
             paused=spec.pipe in catalog.paused,
         )
+        if tallies is None:
+            entry.workers = entry.processed = entry.dropped = entry.failed = None
         if diagnosis and spec.pipe in diagnosis.model.filters:
             entry.recent = measure(diagnosis.model.filters[spec.pipe])
         if spec.of is not None and spec.pipe in urls:

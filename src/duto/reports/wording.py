@@ -8,7 +8,7 @@ from duto.constraint.samples import Activity
 from duto.text import amount, counted, duration
 
 _REMEDIES = {
-    Limit.CPU: "Make {name} cheaper, or run it on more cores: `duto run APP --only {name}`.",
+    Limit.CPU: "Make {name} cheaper, or run it on more machines: `duto run APP --only {name}`.",
     Limit.RATE: "More workers would only wait. Raise its rate=, if what it calls allows that.",
     Limit.KEY: "More workers would only wait. Use finer keys, or make each call quicker.",
     Limit.DEPENDENCY: "Give what {name} calls more capacity, or call it less, as with batch=.",
@@ -74,9 +74,12 @@ class Wording:
         profile, workers = observed.profile, counted(observed.workers, "worker")
         match self._cause.limit:
             case Limit.CPU if profile:
+                used = f"{seen.cores_in_use:.1f} of {seen.cores:g} cores"
+                if seen.usable_cores < 0.85 * seen.cores:
+                    used += "; other programs have the rest"
                 return (
-                    f"the CPU is full ({seen.cores_in_use:.1f} of {seen.cores:g} cores), and it "
-                    f"uses the most, {duration(profile.cpu)} a message"
+                    f"the CPU is full ({used}), and it uses the most, "
+                    f"{duration(profile.cpu)} a message"
                 )
             case Limit.RATE:
                 return f"it is held to rate={observed.spec.rate:g} messages a second"

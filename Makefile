@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint bench bench-all chaos
+
+demo: .venv/for-examples
+	$(BIN)/python examples/books/demo.py
+
+# Most tests wait on other processes, so more of them run at once than there are cores.
+test: .venv/for-tests
+	$(BIN)/pytest -n 4 --dist worksteal
+
+lint: .venv/for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/for-benchmarks
+	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.peers --latency
+
+bench-all: bench
+	for name in allocation features overheads endurance dashboard; do \
+		$(BIN)/python -m benchmarks.$$name || exit; \
+	done
+
+chaos: .venv/for-tests
+	$(BIN)/python -m tests.chaos
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/for-examples: pyproject.toml requirements-dev.txt | $(BIN)/pip
+	$(INSTALL) -c requirements-dev.txt -r examples/requirements.txt -e .
+	touch $@
+
+.venv/for-tests: pyproject.toml requirements-dev.txt | $(BIN)/pip
+	$(INSTALL) -r requirements-dev.txt -e .
+	touch $@
+
+.venv/for-benchmarks: benchmarks/requirements.txt .venv/for-tests
+	$(INSTALL) -r benchmarks/requirements.txt
+	touch $@
