@@ -16,6 +16,7 @@ MIB = 2**20
 duto.brokers.postgres.requests.MAX_COMMIT_BYTES = 40 * MIB
 duto.brokers.postgres.schema._CONSTANTS["group_bytes"] = 9 * MIB
 duto.worker.hop.MAX_OUTPUT_BYTES = 5 * MIB
+duto.worker.hop.MAX_SETTINGS_BYTES = MIB
 """
 
 
@@ -108,7 +109,7 @@ def swell(numbers: list[int]):
     ("to", "result"),
     [
         ([f"out{n}" for n in range(10)], "bytes(size)"),
-        ("out0", "(duto.Message(1, headers={'a': 'b' * 50_000}) for _ in range(size // 5000 + 1))"),
+        ("out0", "(duto.Message(1, key='k' * 1000) for _ in range(size // 500 + 1))"),
     ],
 )
 def test_a_hop_too_large_for_any_commit_is_a_dead_letter(on_postgres, to, result):
@@ -130,3 +131,15 @@ app.join("large", of="in", to="out", name="count")(lambda parts: len(parts))
     assert on_postgres.bodies("out") == [2]
     on_postgres.duto("dead", "delete", "large", "--all")
     on_postgres.drain()
+
+
+def test_headers_cannot_grow_past_their_limit_from_hop_to_hop(project):
+    project.write("""
+        @app.filter("in", to="in", workers=1)
+        def add(number):
+            return duto.Message(number + 1, headers={str(number): "a" * 50_000})
+    """)
+    project.send("in", [0])
+    letter = drain_with_one_dead(project)
+    assert letter["body"] == 1
+    assert "headers take" in letter["error"]

@@ -22,6 +22,8 @@ from duto.worker.routing import Router
 
 MAX_OUTPUTS = 1_000_000
 MAX_OUTPUT_BYTES = 512 * MIB
+MAX_SETTINGS_BYTES = 180 * MIB
+"""Of all but the bodies. PostgreSQL is sent ids and keys as JSON, of at most 256 MiB."""
 MAX_ERROR_CHARACTERS = 2000
 MAX_TRACEBACK_CHARACTERS = 20_000
 
@@ -41,15 +43,18 @@ def timeout_error(spec: FilterSpec) -> str:
 def pack_outcome(outcome: Outcome) -> bytes:
     """A hop is one commit, so one that no commit could carry is refused."""
     packed = pack(outcome)
-    if len(packed) <= MAX_OUTPUT_BYTES:
+    if len(packed) <= MAX_SETTINGS_BYTES:
+        return packed
+    bodies = sum(len(output.envelope.body) for output in outcome.outputs)
+    if len(packed) <= min(MAX_OUTPUT_BYTES, bodies + MAX_SETTINGS_BYTES):
         return packed
     return pack(Outcome([], outcome.took, Failure(Verdict.REJECT, _too_much())))
 
 
 def _too_much() -> str:
     return (
-        f"One call gave over {MAX_OUTPUTS:,} messages or {MAX_OUTPUT_BYTES // MIB:,} MiB. "
-        "Split the work in two stages."
+        f"One call gave over {MAX_OUTPUTS:,} messages, {MAX_OUTPUT_BYTES // MIB:,} MiB in all, or "
+        f"{MAX_SETTINGS_BYTES // MIB:,} MiB of ids, keys and headers. Split the work in two stages."
     )
 
 

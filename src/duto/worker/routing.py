@@ -71,6 +71,8 @@ class Router:
             if message is not None:
                 self._brokers[pipe].check(message, pipe)
                 apply_settings(message, output)
+                if message.headers and source.headers:
+                    Message(None, headers=output.envelope.headers or {})  # Checks their sum.
             outputs.append(output)
 
     def seal(self, source: Envelope, outputs: list[Outgoing]) -> list[Outgoing]:
