@@ -42,10 +42,12 @@ class Proxy:
                 except OSError:
                     client.close()
                     continue
+                # Before `cut` can reach them, since a closed one would end this loop.
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets += [client, server]
                 doomed = threading.Event()
                 for ends in ((client, server, doomed, True), (server, client, doomed, False)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, sink, doomed, is_request):

@@ -5,6 +5,7 @@ It returns whether it took effect. One that did not is tried again, and is not c
 
 import resource
 import signal
+import subprocess
 import time
 from contextlib import suppress
 
@@ -76,12 +77,16 @@ def fill_disk(rig, seat, random):
 
 def _starve_redis(rig, seat, random):
     """Leaves room for part of a write. Redis ends when it cannot append."""
-    size = max(path.stat().st_size for path in rig.server.folder.glob("**/*.aof"))
-    process = psutil.Process(rig.server._process.pid)
+    log = max(rig.server.folder.glob("**/*.aof"), key=lambda path: path.stat().st_mtime)
+    size, process = log.stat().st_size, psutil.Process(rig.server._process.pid)
+    checker = rig.server._process.args[0].replace("-server", "-check-aof")
     process.rlimit(resource.RLIMIT_CORE, (0, 0))
     process.rlimit(resource.RLIMIT_FSIZE, (size + random.randrange(20_000), resource.RLIM_INFINITY))
     has_bitten = _soon(rig, lambda: rig.server._process.poll() is not None)
-    kill_broker(rig, seat, random)
+    rig.server.kill()
+    # Left to itself, Redis keeps the first half of a torn commit, and applies it a restart later.
+    subprocess.run([checker, "--fix", log], input=b"y\n", capture_output=True, check=True)
+    rig.server.start()
     return has_bitten
 
 

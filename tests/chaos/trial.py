@@ -6,6 +6,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+from duto import DutoError
 from tests.chaos.checker import check
 from tests.chaos.faults import schedule
 from tests.chaos.rig import Rig, Stalled
@@ -37,7 +38,10 @@ def trial(server, folder, weights, count, seed, code=PIPELINE):
             rig.busy_seats()
         except Stalled:
             stalls.append(f"no call began after {done.total()} faults")
-        evidence = rig.gather()
+        try:
+            violations = check(rig.gather())
+        except DutoError as error:
+            violations = {"unreadable": [str(error)]}
     others = {"stalled": stalls, "crashed": rig.crashes}
-    violations = check(evidence) | {kind: found for kind, found in others.items() if found}
-    return Result(done, evidence.sent, time.monotonic() - began, violations)
+    violations |= {kind: found for kind, found in others.items() if found}
+    return Result(done, rig.evidence.sent, time.monotonic() - began, violations)
