@@ -111,7 +111,7 @@ def _sound(stored: Stored) -> Stored:
         and b"\0" not in key
         and len(key) <= MAX_KEY_BYTES
         and 0 <= envelope.priority <= MAX_PRIORITY
-        and envelope.groups is envelope.original is None
+        and (envelope.groups, envelope.original) == (None, None)
         and all(0 <= at < 2**33 for at in (envelope.sent_at, stored.due, stored.died_at))
         and all(0 <= n < 2**30 for n in (stored.attempts, stored.strikes, stored.dequeues + 1))
     ):
