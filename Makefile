@@ -9,7 +9,7 @@ demo: .venv/for-examples
 
 # Most tests wait on other processes, so more of them run at once than there are cores.
 test: .venv/for-tests
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 4 --dist loadgroup
 
 lint: .venv/for-tests
 	$(BIN)/ruff check .

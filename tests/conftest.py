@@ -26,6 +26,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("broker_name", able)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """These servers are slow to start, so each one's tests go to a single xdist process."""
+    for item in items:
+        if heavy := next((n for n in ("msmq", "rabbitmq", "azure") if n in item.nodeid), None):
+            item.add_marker(pytest.mark.xdist_group(heavy))
+
+
 def _has_all(scheme, needs):
     broker = broker_class(f"{scheme}://")
     return all(issubclass(broker, Store) if n == "store" else n in broker.features for n in needs)

@@ -20,12 +20,12 @@ def _each(names, *rows):
 
 
 _HUEY = _each("workers kind", (1, "thread"), (2, "thread"), (2, "process"), (4, "process"))
-_PGQUEUER = _each("processes batch pool", (2, 100, 4), (1, 100, 4), (2, 10, 4), (2, 100, 10))
-_FASTSTREAM = _each("processes batch", (2, 500), (1, 500), (2, 100), (2, 2000), (3, 500))
+_PGQUEUER = _each("processes batch pool", (1, 100, 4), (2, 100, 4), (2, 10, 4), (2, 100, 10))
+_FASTSTREAM = _each("processes batch", (2, 2000), (2, 500), (1, 500), (2, 100), (3, 500))
 _CELERY = _each(
-    "processes pool slots", (2, "threads", 4), (1, "prefork", 8), (2, "solo", 1), (6, "solo", 1)
+    "processes pool slots", (6, "solo", 1), (2, "threads", 4), (1, "prefork", 8), (2, "solo", 1)
 )
-_DRAMATIQ = _each("processes threads", (2, 8), (2, 2), (2, 16), (4, 4))
+_DRAMATIQ = _each("processes threads", (2, 16), (2, 8), (2, 2), (4, 4))
 
 THROUGHPUT = [
     Entry("sqlite", "Duto", 80_000),
@@ -34,7 +34,7 @@ THROUGHPUT = [
     Entry("postgres", "PgQueuer", 1_600, _PGQUEUER),
     Entry("redis", "Duto", 42_000),
     Entry("redis", "FastStream", 28_000, _FASTSTREAM),
-    Entry("redis", "Celery", 1_000, _CELERY),
+    Entry("redis", "Celery", 800, _CELERY),
     Entry("redis", "Dramatiq", 2_400, _DRAMATIQ),
     Entry("rabbitmq", "Duto", 11_000),
     Entry("rabbitmq", "Dramatiq", 3_600, _DRAMATIQ),

@@ -62,6 +62,16 @@ class Outgoing(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 pack = msgspec.msgpack.Encoder().encode
 unpack = msgspec.msgpack.Decoder(Envelope).decode
+_unpack_list = msgspec.msgpack.Decoder(list[Envelope]).decode
+
+
+def as_array(count: int, packed: bytes) -> bytes:
+    """Values that were packed one by one lack only a header to be a MessagePack array."""
+    return b"\xdd" + count.to_bytes(4) + packed
+
+
+def unpack_all(count: int, packed: bytes) -> list[Envelope]:
+    return _unpack_list(as_array(count, packed))
 
 
 def new_id() -> str:

@@ -1,6 +1,7 @@
 """Which pipes lead to which, and the shapes that cannot work."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 from duto.errors import UsageError
 from duto.plan import FilterSpec, PipeOptions
@@ -31,7 +32,11 @@ class Topology:
         return found
 
     def upstream(self, pipe: str) -> set[str]:
-        return {other for other in self.readers if pipe in self.downstream(other)}
+        return {other for other, reached in self._reach.items() if pipe in reached}
+
+    @cached_property
+    def _reach(self) -> dict[str, set[str]]:
+        return {pipe: self.downstream(pipe) for pipe in self.readers}
 
     def guarded_outputs(self, pipes: Mapping[str, PipeOptions]) -> dict[str, dict[str, int]]:
         """The capacities that can stop each filter. One on an edge of a cycle would deadlock."""

@@ -25,6 +25,16 @@ def test_messages_come_out_in_order_and_whole(broker, runner):
     assert texts(rest) == [*map(str, range(20)), ""]
 
 
+def test_a_reference_to_a_blob_survives_a_retry_and_a_death(broker, runner):
+    broker.send([message("", blob="name")])
+    [delivery] = runner.gather(1)
+    delivery.attempts = 1
+    runner.put_back(delivery)
+    runner.bury(runner.gather(1)[0])
+    [letter] = eventually(lambda: list(broker.dead_letters("in")))
+    assert letter.envelope.blob == "name"
+
+
 def test_pipes_with_like_names_stay_apart(broker, runner):
     names = ["a", "A", "a.b", "a_b", "a-b", "a.dead", "x" * 80]
     for name in names:

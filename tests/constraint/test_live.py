@@ -34,9 +34,9 @@ def workers(project, name):
 
 
 def test_the_allocator_works_and_a_drain_explains_itself(anywhere):
-    anywhere.write(CHAIN.format(""))
-    anywhere.send("in", range(250))
-    log = anywhere.drain("--workers", 5).stderr
+    anywhere.write("app.filter('in', name='slow')(lambda number: time.sleep(1))")
+    anywhere.send("in", range(24))
+    log = anywhere.drain("--workers", 4).stderr
     assert "Workers: slow 1 -> " in log
     assert "(slow is the constraint" in log
     assert "filter  workers" in log

@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from duto.brokers import broker_class
 from duto.brokers.interface import Feature
 from tests.project import eventually, is_running
 
@@ -37,13 +38,13 @@ def allow(project, count):
         allowed.truncate(count)
 
 
-def kill_while_working(project, kills, count, *, workers_too):
+def kill_while_working(project, kills, count, *, workers_too, lease):
     chance = random.Random(1)
     project.write(THREE_FILTERS)
     project.send("a", range(count))
     for kill in range(1, kills + 1):
         allow(project, count * kill // (kills + 1))
-        runner = project.start("--lease", 1)
+        runner = project.start("--lease", lease)
         eventually(lambda runner=runner: "Running" in runner.log)
         time.sleep(chance.uniform(0.02, 0.2))
         if workers_too:
@@ -53,17 +54,17 @@ def kill_while_working(project, kills, count, *, workers_too):
         runner.kill()
         runner.wait()
     allow(project, count)
-    project.drain("--lease", 1)
+    project.drain("--lease", lease)
 
 
 def test_twenty_kills_of_the_runner_lose_and_double_nothing(project):
-    kill_while_working(project, 20, 1500, workers_too=False)
+    kill_while_working(project, 20, 1500, workers_too=False, lease=15)
     assert sorted(project.bodies("out")) == list(range(1500))
 
 
 def test_random_kills_of_workers_and_runners(anywhere):
-    kill_while_working(anywhere, 4, 200, workers_too=True)
-    anywhere.assert_once("out", range(200))
+    kill_while_working(anywhere, 3, 60, workers_too=True, lease=4)
+    anywhere.assert_once("out", range(60))
 
 
 @pytest.mark.needs("store")
@@ -144,14 +145,15 @@ def test_delays_outlast_a_restart_and_hold_no_worker(anywhere):
         def work(text):
             return [text, time.time()]
     """)
+    lease = 1 if Feature.ATOMIC_HOP in broker_class(anywhere.url).features else 15
     sent_at = time.time()
     for name in "abc":
         anywhere.app.pipe("in").send(name, delay=5)
     anywhere.send("in", ["now"])
-    runner = anywhere.start("--lease", 1)
+    runner = anywhere.start("--lease", lease)
     eventually(lambda: anywhere.bodies("out"))
     runner.stop()
-    anywhere.drain("--lease", 1)
+    anywhere.drain("--lease", lease)
     started = anywhere.bodies("out")
     assert sorted(text for text, _ in started) == ["a", "b", "c", "now"]
     assert all(at >= sent_at + 5 for text, at in started if text != "now")

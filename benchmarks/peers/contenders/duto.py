@@ -4,11 +4,15 @@ import os
 
 import duto
 from benchmarks.peers.workload import HOPS
+from duto.brokers import open_broker
+from duto.brokers.interface import Store
+from duto.brokers.records import Tally
 
 app = duto.Pipeline(url=os.environ["BENCH_URL"])
 for function, source, target in HOPS:
     app.filter(source, to=target)(function)
 
+broker = open_broker(os.environ["BENCH_URL"])
 send = app.pipe("one").send
 load = app.pipe("one").send_many
 
@@ -18,8 +22,10 @@ def commands():
 
 
 def count():
-    done = app.status().pipes.get("done")
-    return done.ready if done else 0
+    """Not by `app.status()`, which counts every pipe, and would take a core from the run."""
+    if isinstance(broker, Store):
+        return broker.tallies().get(HOPS[-1][1], Tally()).processed
+    return broker.depths(["done"])["done"].ready
 
 
 def arrivals(limit=1_000_000):

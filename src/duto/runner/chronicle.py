@@ -2,10 +2,17 @@
 
 from duto.brokers.interface import Store
 from duto.brokers.records import Delivery
+from duto.envelope import Outgoing
 from duto.history import ERROR_CHARACTERS, Ending, Passage, Step
 from duto.plan import FilterSpec
 from duto.runner.link import Link
 from duto.worker.protocol import Outcome
+
+
+def _pipes(outputs: list[Outgoing]) -> list[str]:
+    if len(outputs) == 1 and outputs[0].envelope.original is None:
+        return [outputs[0].pipe]  # The usual case, at half the cost.
+    return [output.pipe for output in outputs if output.envelope.original is None]
 
 
 class Chronicle:
@@ -22,7 +29,7 @@ class Chronicle:
                         (envelope := delivery.envelope).id,
                         envelope.sent_at,
                         outcome.took,
-                        [o.pipe for o in outcome.outputs if o.envelope.original is None],
+                        _pipes(outcome.outputs),
                         delivery.attempts + 1,
                         envelope.dedupe,
                         envelope.original,

@@ -31,7 +31,7 @@ MAX_FAILED_STARTS = 5
 
 
 class Dispatcher(Protocol):
-    def record(self, errand: Errand, outcomes: list[Outcome]) -> None: ...
+    def record(self, errand: Errand, outcomes: list[Outcome], size: int) -> None: ...
     def take_back(self, errand: Errand, keep: int) -> None: ...
     def close(self, errand: Errand) -> None: ...
 
@@ -104,11 +104,16 @@ class Crew:
             else:
                 self._stop_if_spent(worker)
         if now >= self._hire_at:
-            for _ in range(self.target - len(self.staff)):
-                calls = self._spec.max_calls or math.inf
-                self.workers.append(
-                    WorkerProcess(self._assignment, self._mailbox, self._listen, calls)
-                )
+            self._hire(self.target - len(self.staff))
+
+    def _hire(self, count: int) -> None:
+        calls = self._spec.max_calls or math.inf
+        try:
+            for _ in range(count):
+                worker = WorkerProcess(self._assignment, self._mailbox, self._listen, calls)
+                self.workers.append(worker)
+        except OSError as error:
+            self._start_failed(f"No process could be started: {error}. Use fewer workers.")
 
     def _stop_if_spent(self, worker: WorkerProcess) -> None:
         if not worker.errands and worker.stop_by == math.inf:
@@ -137,7 +142,8 @@ class Crew:
 
     def _record(self, errand: Errand, count: int, packed: bytes) -> None:
         if count > errand.recorded:
-            self._dispatcher.record(errand, unpack_outcomes(count, packed)[errand.recorded :])
+            outcomes = unpack_outcomes(count, packed)[errand.recorded :]
+            self._dispatcher.record(errand, outcomes, len(packed))
 
     def _take_back_unstarted(self, worker: WorkerProcess, now: float) -> None:
         for errand in worker.errands.values():
@@ -196,7 +202,7 @@ class Crew:
         running = 1 if self._spec.is_serial else len(errand.deliveries)
         verdict = Verdict.RETRY if suspects == running == 1 else Verdict.RUN_ALONE
         outcome = Outcome([], time.monotonic() - start, Failure(verdict, error))
-        self._dispatcher.record(errand, [outcome] * running)
+        self._dispatcher.record(errand, [outcome] * running, 0)
 
     def _start_failed(self, error: str, *, is_usage: bool = False) -> None:
         self._failed_starts += 1

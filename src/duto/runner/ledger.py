@@ -53,7 +53,10 @@ class Ledger:
         self._logged_at = time.monotonic()
         self._unlogged = 0
 
-    def record(self, deliveries: Iterable[Delivery], outcomes: Iterable[Outcome]) -> None:
+    def record(
+        self, deliveries: Iterable[Delivery], outcomes: Iterable[Outcome], size: int
+    ) -> None:
+        """`size` is the most that the outcomes take when packed."""
         done, successes = [], []
         for delivery, outcome in zip(deliveries, outcomes, strict=False):
             if outcome.failure is None:
@@ -62,13 +65,12 @@ class Ledger:
             else:
                 self._fail(delivery, outcome.failure, outcome.took)
         if done:
-            self._succeed(done, successes)
+            self._succeed(done, successes, size)
 
-    def _succeed(self, done: list[Delivery], successes: list[Outcome]) -> None:
-        size = len(pack(successes))
+    def _succeed(self, done: list[Delivery], successes: list[Outcome], size: int) -> None:
         if size > ROUND_BYTES and len(done) > 1:
             for delivery, outcome in zip(done, successes, strict=True):
-                self._succeed([delivery], [outcome])
+                self._succeed([delivery], [outcome], len(pack(outcome)))
         else:
             enter = partial(self._enter, done, successes, self.source.lease)
             self.destination.when_room(size, enter)

@@ -28,7 +28,7 @@ from duto.runner.mailbox import Mailbox
 
 log = logging.getLogger("duto")
 
-MAX_CLAIM = 2000
+MAX_CLAIM = 4000
 ROUND_BYTES = 32 * MIB
 """The most that a round's outputs take, unless they are those of one hop."""
 

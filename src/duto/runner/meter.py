@@ -14,6 +14,7 @@ TIMINGS_PER_LOT = 16
 class Meter:
     def __init__(self, spec: FilterSpec) -> None:
         self._spec = spec
+        self._ready_before = 0
         self._reset()
 
     def _reset(self) -> None:
@@ -45,6 +46,10 @@ class Meter:
             time[Activity.RATE] += time.pop(Activity.STARVED) + time.pop(Activity.BROKER)
         elif depth.held and not depth.ready:
             time[Activity.KEY] += time.pop(Activity.STARVED)
+        elif depth.ready and self._ready_before > sample.claimed and self._spec.batch is None:
+            # The pipe never ran dry, so the broker gave less than it had.
+            time[Activity.BROKER] += time.pop(Activity.STARVED)
+        self._ready_before = depth.ready
         sample.time = {activity: seconds for activity, seconds in time.items() if seconds > 0}
         sample.outputs, sample.took = dict(self.outputs), dict(self._took)
         sample.cpu, sample.cpu_wait, sample.worker_bytes = usage

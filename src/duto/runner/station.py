@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from itertools import count
+from operator import attrgetter
 
 from duto.brokers.records import CLAIM_BYTES, Claim, Delivery, Depth, Reply
 from duto.constraint.samples import Activity, FilterSample
@@ -21,7 +22,7 @@ from duto.worker.protocol import Assignment, Lot, Outcome
 LOT_SECONDS = 0.025
 """How much work a serial worker is handed at once."""
 LOT_DEADLINE_SECONDS = 0.1
-MAX_LOT = 1000
+MAX_LOT = 3000
 STALE_SECONDS = 0.3
 """Messages that no worker has taken by now go back, for other runners."""
 
@@ -78,16 +79,14 @@ class Station:
         now = time.monotonic()
         if not self._waiting:
             self._waiting_since = now
-        size, waited, before = 0, 0.0, len(self._waiting)
-        for delivery in claimed:
-            envelope = delivery.envelope
-            size += len(envelope.body)
-            waited += reply.now - envelope.sent_at
-            if (envelope.ttl or delivery.strikes) and (death := unfit_to_run(delivery, reply.now)):
-                self.ledger.refuse(death)
-            else:
-                self._waiting.append(delivery)
-        self.held += len(self._waiting) - before
+        envelopes = [delivery.envelope for delivery in claimed]
+        size = sum([len(envelope.body) for envelope in envelopes])
+        waited = reply.now * len(claimed) - sum([envelope.sent_at for envelope in envelopes])
+        fit = claimed
+        if any(map(attrgetter("strikes"), claimed)) or any(map(attrgetter("ttl"), envelopes)):
+            fit = self._weed_out(claimed, reply.now)
+        self._waiting += fit
+        self.held += len(fit)
         self._meter.sample.claimed += len(claimed)
         self._meter.sample.waited += max(0.0, waited)
         if claimed:
@@ -96,6 +95,15 @@ class Station:
         is_cut_short = claimed and (self._strikes or size > CLAIM_BYTES / 2)
         self._is_dry = len(claimed) < claim.limit and not is_cut_short
         self._ready_at = now + reply.ready_in.get(self.spec.pipe, math.inf)
+
+    def _weed_out(self, claimed: list[Delivery], now: float) -> list[Delivery]:
+        fit = []
+        for delivery in claimed:
+            if death := unfit_to_run(delivery, now):
+                self.ledger.refuse(death)
+            else:
+                fit.append(delivery)
+        return fit
 
     def forget(self) -> None:
         """The lease is lost, and with it every message."""
@@ -213,7 +221,7 @@ class Station:
 
     # What the crew reports
 
-    def record(self, errand: Errand, outcomes: list[Outcome]) -> None:
+    def record(self, errand: Errand, outcomes: list[Outcome], size: int) -> None:
         seconds = self._meter.time_calls(outcomes)
         each = max(seconds / len(outcomes), 1e-7)
         # Quick to believe that calls are slow, since too large a claim costs more than too small.
@@ -223,7 +231,7 @@ class Station:
         errand.recorded_seconds += seconds
         if errand.lease is self.ledger.source.lease:
             self.held -= len(outcomes)
-            self.ledger.record(errand.deliveries[first:], outcomes)
+            self.ledger.record(errand.deliveries[first:], outcomes, size)
 
     def take_back(self, errand: Errand, keep: int) -> None:
         if errand.recorded < len(errand.deliveries):

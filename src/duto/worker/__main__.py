@@ -1,5 +1,6 @@
 """A worker's life: load the filter, serve its runner, close."""
 
+import gc
 import io
 import logging
 import os
@@ -42,6 +43,7 @@ def _work() -> None:
     except BaseException as error:
         channel.send(StartFailed(loading.user_traceback(error), is_usage=False))
     else:
+        gc.freeze()  # What loading made is not searched for cycles again and again.
         channel.send(Ready())
         serve(caller, channel, Slate(memory))
         caller.close()

@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from types import GeneratorType
+from types import CoroutineType, GeneratorType
 from typing import Any
 
 from duto.blobs import MissingBlob
@@ -170,7 +170,7 @@ class Hop:
 
 
 def _route(router: Router, source: Envelope, value: Any, outputs: list[Outgoing]) -> None:
-    if inspect.iscoroutine(value):
+    if type(value) is CoroutineType:
         value.close()
         raise _Refused("The filter returned a coroutine. Define it, and its wrappers, as async.")
     try:

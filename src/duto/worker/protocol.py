@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from duto.brokers.records import Delivery
-from duto.envelope import MIB, Outgoing
+from duto.envelope import MIB, Outgoing, as_array
 from duto.plan import Plan
 from duto.policy import Failure, Verdict
 
@@ -63,8 +63,7 @@ _decode_outcomes = msgspec.msgpack.Decoder(list[Outcome]).decode
 
 
 def unpack_outcomes(count: int, packed: bytes) -> list[Outcome]:
-    """Outcomes that were packed one by one, read as the MessagePack array that they make."""
-    array = b"\xdd" + count.to_bytes(4) + packed
+    array = as_array(count, packed)
     try:
         return _decode_outcomes(array)
     except msgspec.ValidationError:

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-import msgspec
 from msgspec import Struct
 
 from duto.brokers.records import DeadLetter, Delivery, Depth, Reply
-from duto.envelope import Envelope, Outgoing
+from duto.envelope import Envelope, Outgoing, unpack_all
 
 Position = tuple[float, int]
 """Where a page of messages ended."""
-
-_unpack_all = msgspec.msgpack.Decoder(list[Envelope]).decode
-_ARRAY_32 = b"\xdd"
 
 
 class Cause(Struct, gc=False):
@@ -40,8 +36,7 @@ class Facts(Struct):
 
     def deliveries(self, payload: bytes) -> Iterator[Delivery]:
         count = len(self.seqs) + sum(len(m.parts_sent_at or ()) for m in self.marks.values())
-        # MessagePack values end to end lack only a header to be an array.
-        envelopes = iter(_unpack_all(_ARRAY_32 + count.to_bytes(4) + payload))
+        envelopes = iter(unpack_all(count, payload))
         for seq, sent_at in zip(self.seqs, self.sent_at, strict=True):
             envelope = _stamped(next(envelopes), sent_at)
             if (marks := self.marks.get(seq)) is None:

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from duto.brokers.records import Parcel, Round, Settlement
+from duto.brokers.runs import runs
 from duto.envelope import MIB, Envelope, Outgoing, pack
 from duto.errors import BrokerError
 
@@ -115,8 +116,9 @@ class Request:
         for delivery in settlement.done:
             if delivery.envelope.groups:
                 self._touch_groups(delivery.envelope)
+        done = sorted([int(delivery.receipt) for delivery in settlement.done])
         return {
-            "done": [delivery.receipt for delivery in settlement.done],
+            "done": list(runs(done)) if done else [],
             "put_back": {
                 back.delivery.receipt: {
                     "attempts": back.delivery.attempts,

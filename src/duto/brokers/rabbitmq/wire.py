@@ -74,6 +74,8 @@ def new_properties(envelope: Envelope, marks: dict[str, Any] | None = None) -> B
         headers["duto-priority"] = envelope.priority
     if envelope.ttl is not None:
         headers["duto-ttl"] = max(1, _microseconds(envelope.ttl))
+    if envelope.blob is not None:
+        headers["duto-blob"] = envelope.blob
     if own := envelope.headers:
         if len(own) <= PLAIN_HEADERS and all(map(_is_plain, own)):
             headers.update(own)
@@ -137,6 +139,7 @@ def to_delivery(message: Received) -> Delivery:
         key=key if key == "" else _name(key),
         headers=_own_headers(headers) or None,
         ttl=_number(headers.get("duto-ttl")) / 1e6 or None,
+        blob=_name(headers.get("duto-blob")),
     )
     return Delivery(message.tag, envelope, *marks_of(message))
 

@@ -72,7 +72,9 @@ class Database:
             _use_wal(connection)
             connection.execute(
                 "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY;"
-                "PRAGMA cache_size = -16000; PRAGMA journal_size_limit = 67108864"
+                "PRAGMA cache_size = -16000; PRAGMA journal_size_limit = 67108864;"
+                # Most pages of a busy pipe are rewritten before a checkpoint this late.
+                "PRAGMA wal_autocheckpoint = 8000"
             ).fetchall()
             if version < len(MIGRATIONS):
                 self._migrate(connection)

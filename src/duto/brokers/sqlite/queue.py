@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import apsw
+import msgspec
 
 from duto.brokers.records import CLAIM_BYTES, Death, Delivery, Depth, PutBack
 from duto.brokers.runs import runs
 from duto.brokers.sqlite.schema import State
-from duto.envelope import Envelope, Outgoing, pack, unpack
+from duto.envelope import Envelope, Outgoing, pack, unpack, unpack_all
 
 READY, DELAYED, HELD, IN_FLIGHT, DEAD = map(int, State)
 EVERYTHING = 2**62
@@ -53,17 +56,20 @@ class Queues:
     def add(self, name: str, messages: Sequence[Outgoing]) -> None:
         pipe = self.pipe(name)
         first = self._db.execute("SELECT coalesce(max(seq), 0) + 1 FROM messages").get
-        priority = messages[0].envelope.priority
-        uniform = not pipe.ordered
-        rows = []
-        for seq, message in enumerate(messages, first):
-            envelope = message.envelope
+        envelopes = [message.envelope for message in messages]
+        for envelope in envelopes:
             envelope.sent_at = self._now
-            if message.delay or envelope.priority != priority:
-                uniform = False
-            rows.append((seq, pack(envelope)))
-        self._db.executemany("INSERT INTO messages VALUES (?, ?)", rows)
-        if uniform:
+        packed = list(map(pack, envelopes))
+        starts = accumulate(map(len, packed), initial=1)
+        spans = [start << 32 | len(data) for data, start in zip(packed, starts, strict=False)]
+        # One statement, not one a row: each gives up the GIL, and then waits to get it back.
+        self._db.execute(
+            "INSERT INTO messages SELECT ? + key, substr(?, value >> 32, value & 0xffffffff) "
+            "FROM json_each(?)",
+            (first, b"".join(packed), msgspec.json.encode(spans).decode()),
+        )
+        priority, *others = {envelope.priority for envelope in envelopes}
+        if not (pipe.ordered or others or any(map(attrgetter("delay"), messages))):
             self._db.execute(
                 "INSERT INTO queue (pipe, state, place, seq, priority) "
                 f"SELECT ?1, {READY}, -?2, seq, ?2 FROM messages WHERE seq >= ?3",
@@ -78,21 +84,9 @@ class Queues:
     def claim(self, name: str, lease: int, limit: int, *, isolate: bool) -> list[Delivery]:
         pipe = self.pipe(name)
         self.wake_due(pipe)
-        claimed: list[Delivery] = []
-        size = 0
-        cursor = self._db.execute(
-            "SELECT seq, envelope, attempts, strikes, alone FROM queue JOIN messages USING (seq) "
-            f"WHERE pipe = ? AND state = {READY} ORDER BY place, seq LIMIT ?",
-            (pipe.id, limit),
-        )
-        for seq, packed, attempts, strikes, alone in cursor:
-            if strikes and isolate and claimed:
-                break
-            claimed.append(Delivery(seq, unpack(packed), attempts, strikes, alone == 1))
-            size += len(packed)
-            if size > CLAIM_BYTES or (strikes and isolate):
-                break
-        cursor.close()
+        claimed = self._read_at_once(pipe, limit)
+        if claimed is None:
+            claimed = self._read_by_row(pipe, limit, isolate=isolate)
         if claimed:
             taken = (
                 f"FROM queue WHERE pipe = :pipe AND state = {READY} AND (place, seq) <= (:p, :s)"
@@ -103,6 +97,34 @@ class Queues:
                 f"strikes, alone, 0 {taken}; DELETE {taken}",
                 {"pipe": pipe.id, "lease": lease, "p": -last.envelope.priority, "s": last.receipt},
             )
+        return claimed
+
+    def _read_at_once(self, pipe: PipeRow, limit: int) -> list[Delivery] | None:
+        """The next ready messages, unless one is large or has failed before."""
+        count, plain, seqs, packed = self._db.execute(
+            "SELECT count(*), count(plain), json_group_array(seq), "
+            "CAST(group_concat(plain, '') AS BLOB) FROM (SELECT seq, iif(attempts + strikes + "
+            f"alone = 0 AND length(envelope) <= ?3, envelope, NULL) AS plain {_NEXT_READY})",
+            (pipe.id, limit, CLAIM_BYTES // max(limit, 1000)),
+        ).get
+        if plain < count:
+            return None
+        return list(map(Delivery, msgspec.json.decode(seqs), unpack_all(count, packed or b"")))
+
+    def _read_by_row(self, pipe: PipeRow, limit: int, *, isolate: bool) -> list[Delivery]:
+        claimed: list[Delivery] = []
+        size = 0
+        cursor = self._db.execute(
+            f"SELECT seq, envelope, attempts, strikes, alone {_NEXT_READY}", (pipe.id, limit)
+        )
+        for seq, packed, attempts, strikes, alone in cursor:
+            if strikes and isolate and claimed:
+                break
+            claimed.append(Delivery(seq, unpack(packed), attempts, strikes, alone == 1))
+            size += len(packed)
+            if size > CLAIM_BYTES or (strikes and isolate):
+                break
+        cursor.close()
         return claimed
 
     def wake_due(self, pipe: PipeRow) -> None:
@@ -269,6 +291,10 @@ class Queues:
         )
 
 
+_NEXT_READY = (
+    f"FROM queue JOIN messages USING (seq) WHERE pipe = ?1 AND state = {READY} "
+    "ORDER BY place, seq LIMIT ?2"
+)
 _UNHOLD = (
     f"UPDATE queue SET state = iif(due > ?1, {DELAYED}, {READY}), "
     f"place = iif(due > ?1, due, -priority) WHERE state = {HELD}"

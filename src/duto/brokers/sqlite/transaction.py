@@ -1,7 +1,10 @@
 """What one commit can do to messages: sending, hopping and removing."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 import apsw
 
@@ -21,7 +24,14 @@ class Transaction:
         self.groups = Groups(db, now)
         self.leases = Leases(db, now, self.queues)
 
-    def add(self, messages: Iterable[Outgoing], room: float = math.inf) -> list[str]:
+    def add(self, messages: Sequence[Outgoing], room: float = math.inf) -> list[str]:
+        envelopes = [message.envelope for message in messages]
+        if len(messages) > room or [e for e in envelopes if e.dedupe or e.groups or e.original]:
+            return self._add_one_by_one(messages, room)
+        self._enqueue(messages)
+        return [envelope.id for envelope in envelopes]
+
+    def _add_one_by_one(self, messages: Sequence[Outgoing], room: float) -> list[str]:
         ids = []
         fresh: list[Outgoing] = []
         remembered = 0
@@ -88,9 +98,9 @@ class Transaction:
                 )
 
     def _enqueue(self, messages: Iterable[Outgoing]) -> None:
-        by_pipe: dict[str, list[Outgoing]] = {}
-        for message in messages:
-            by_pipe.setdefault(message.pipe, []).append(message)
+        by_pipe: dict[str, list[Outgoing]] = defaultdict(list)
+        for pipe, run in groupby(messages, attrgetter("pipe")):
+            by_pipe[pipe] += run
         for pipe, additions in by_pipe.items():
             self.queues.add(pipe, additions)
 

@@ -90,13 +90,21 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION held_by(_lease leases, _pipe text, _seqs bigint[]) RETURNS tid[]
+-- `_runs` are ranges of numbers, since one look into the index finds all of a range.
+CREATE OR REPLACE FUNCTION held_by(_lease leases, _pipe text, _runs jsonb) RETURNS tid[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT ctid FROM messages
-        WHERE pipe = _pipe AND state = 'in_flight' AND place = _lease.number AND seq = ANY (_seqs));
+        SELECT row_id FROM jsonb_array_elements(_runs) AS run, LATERAL (
+            SELECT ctid AS row_id FROM messages
+            WHERE pipe = _pipe AND state = 'in_flight' AND place = _lease.number
+                AND seq BETWEEN (run ->> 0)::bigint AND (run ->> 1)::bigint
+            OFFSET 0
+        ) AS held);
 END $$;
+
+CREATE OR REPLACE FUNCTION keys_as_runs(_marks jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE
+RETURN (SELECT jsonb_agg(ARRAY[key, key]) FROM jsonb_object_keys(_marks) AS key);
 
 -- `put_back` and `dead` map each message's number to its new marks.
 CREATE OR REPLACE FUNCTION settle(_pipe text, _settlement jsonb, _lease leases, _now float8)
@@ -107,11 +115,11 @@ DECLARE
     _rows tid[];
 BEGIN
     IF _settlement -> 'done' <> '[]' THEN
-        _rows := held_by(_lease, _pipe, texts(_settlement -> 'done')::bigint[]);
+        _rows := held_by(_lease, _pipe, _settlement -> 'done');
         PERFORM remove(_pipe, _rows, _lease.is_runner);
     END IF;
     IF _put_back <> '{}' THEN
-        _rows := held_by(_lease, _pipe, ARRAY(SELECT jsonb_object_keys(_put_back)::bigint));
+        _rows := held_by(_lease, _pipe, keys_as_runs(_put_back));
         UPDATE messages SET (attempts, strikes, alone, due, state, place) = (
             SELECT
                 marks.attempts, marks.strikes, marks.alone, due_after(delay, _now),
@@ -122,7 +130,7 @@ BEGIN
         ) WHERE ctid = ANY (_rows);
     END IF;
     IF _dead <> '{}' THEN
-        _rows := held_by(_lease, _pipe, ARRAY(SELECT jsonb_object_keys(_dead)::bigint));
+        _rows := held_by(_lease, _pipe, keys_as_runs(_dead));
         UPDATE messages SET
             state = 'dead', place = 0, attempts = (_dead -> seq::text -> 'attempts')::integer,
             death = (_dead -> seq::text) - 'attempts' || jsonb_build_object('died_at', _now)
