@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench bench-all chaos
+.PHONY: demo test lint bench bench-all chaos bytecode
 
 demo: .venv/for-examples
 	$(BIN)/python examples/books/demo.py
 
 # Most tests wait on other processes, so more of them run at once than there are cores.
-test: .venv/for-tests
+test: .venv/for-tests bytecode
 	$(BIN)/pytest -n 4 --dist loadgroup
 
 lint: .venv/for-tests
@@ -17,7 +17,7 @@ lint: .venv/for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/for-benchmarks
+bench: .venv/for-benchmarks bytecode
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.peers --latency
 
@@ -26,8 +26,12 @@ bench-all: bench
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
-chaos: .venv/for-tests
+chaos: .venv/for-tests bytecode
 	$(BIN)/python -m tests.chaos
+
+# As an installation has it. Without, PYTHONDONTWRITEBYTECODE makes every worker compile Duto anew.
+bytecode: | $(BIN)/pip
+	$(BIN)/python -m compileall -q src
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

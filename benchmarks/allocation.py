@@ -116,7 +116,7 @@ def main():
                 f"what-if error {error:+.0%}",
                 flush=True,
             )
-            print(log, file=sys.stderr)
+            print(log, file=sys.stderr, flush=True)
         dependency.shutdown()
 
 

@@ -20,7 +20,7 @@ CORES = len(os.sched_getaffinity(0))
 def idle(kind):
     with server(kind) as broker, Rig(TRIVIAL, broker.new_url()) as rig:
         runner = rig.run()
-        time.sleep(5)
+        time.sleep(10)
         processes = [psutil.Process(runner.pid), *runner.descendants()]
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(10)

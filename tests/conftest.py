@@ -3,12 +3,14 @@
 import os
 import shutil
 import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
-from duto.brokers import broker_class
+from duto.brokers import broker_class, open_broker
 from duto.brokers.interface import Store
+from tests.conformance.holder import Holder
 from tests.project import Project
 from tests.servers import MissingBinary, server_classes
 
@@ -106,3 +108,19 @@ def anywhere(tmp_path, url):
     """A user's folder, with its pipes on each broker in turn."""
     with Project(tmp_path, url) as made:
         yield made
+
+
+@pytest.fixture
+def connect(url):
+    with ExitStack() as opened:
+        yield lambda url=url, **options: opened.enter_context(closing(open_broker(url, **options)))
+
+
+@pytest.fixture
+def broker(connect):
+    return connect()
+
+
+@pytest.fixture
+def runner(connect):
+    return Holder(connect())

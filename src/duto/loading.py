@@ -80,8 +80,12 @@ def import_module(name: str) -> ModuleType:
         return importlib.import_module(name)
 
 
+def import_referred(ref: CodeRef) -> ModuleType:
+    return import_file(Path(ref.file)) if ref.file else import_module(ref.module)
+
+
 def load(ref: CodeRef, filter_name: str) -> Any:
-    module = import_file(Path(ref.file)) if ref.file else import_module(ref.module)
+    module = import_referred(ref)
     try:
         found = reduce(getattr, ref.attribute.split("."), module)
         return vars(found)["_declared"].code[filter_name] if ref.through_pipeline else found
@@ -107,6 +111,10 @@ def _attribute(owner: Any, dotted: str) -> Any:
     for name in dotted.split("."):
         owner = getattr(owner, name, None)
     return owner
+
+
+def locate_module(module: ModuleType) -> CodeRef:
+    return _reference(module, "", module.__name__, through_pipeline=False)
 
 
 def _reference(module: ModuleType, path: str, filter_name: str, through_pipeline: bool) -> CodeRef:

@@ -92,6 +92,8 @@ class Plan(Struct, kw_only=True):
     traits: dict[str, Traits]
     """By URL."""
     code: dict[str, CodeRef] = {}
+    entry: CodeRef | None = None
+    """The module given to `duto run`, which may set things up for filters defined elsewhere."""
 
     def url_of(self, pipe: str) -> str:
         return self.pipes[pipe].url or self.url

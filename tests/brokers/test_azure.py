@@ -21,13 +21,10 @@ from duto.brokers.azure.address import Address
 from duto.brokers.records import Depth, Settlement
 from duto.envelope import BYTES, MAX_KEY_BYTES, TEXT, Envelope, Outgoing
 from duto.errors import BrokerError, BrokerUnavailable, UsageError
-from tests.conformance.conftest import broker, connect, runner  # noqa: F401
 from tests.conformance.holder import Holder, depth, message, texts
 from tests.project import Project, eventually
 from tests.servers import free_port
 from tests.servers.azure import ACCOUNT, VARIABLE, AzuriteServer
-
-# ruff: noqa: F811
 
 DAY = 24 * 3600
 

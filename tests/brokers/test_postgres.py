@@ -42,22 +42,6 @@ def schema(url):
 
 
 @pytest.fixture
-def connect(url):
-    with ExitStack() as opened:
-        yield lambda url=url, **options: opened.enter_context(closing(open_broker(url, **options)))
-
-
-@pytest.fixture
-def broker(connect):
-    return connect()
-
-
-@pytest.fixture
-def runner(connect):
-    return Holder(connect())
-
-
-@pytest.fixture
 def application(server):
     """Opens connections as a user's own program does."""
     with ExitStack() as opened:

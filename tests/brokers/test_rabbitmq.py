@@ -59,29 +59,6 @@ def url(server):
 
 
 @pytest.fixture
-def connect(url):
-    opened = []
-
-    def connect(url=url):
-        opened.append(open_broker(url))
-        return opened[-1]
-
-    yield connect
-    for broker in opened:
-        broker.close()
-
-
-@pytest.fixture
-def broker(connect):
-    return connect()
-
-
-@pytest.fixture
-def runner(connect):
-    return Holder(connect())
-
-
-@pytest.fixture
 def other(url):
     """Another program's channel."""
     with pika.BlockingConnection(pika.URLParameters(url)) as opened:
@@ -455,6 +432,7 @@ def test_sigkill_just_after_the_first_send_to_a_pipe_loses_nothing(server, broke
         depth(broker)
     server.start()
     assert depth(broker) == Depth(ready=1)
+    assert texts(Holder(broker).gather(1)) == ["a"]
 
 
 def test_sigkill_of_the_server_under_a_runner_loses_nothing(own_servers, tmp_path):

@@ -106,6 +106,10 @@ class Queue(ABC):
         """
         return False
 
+    def doorbell(self) -> int | None:
+        """A socket that turns readable before `changed` turns true, which saves polling that."""
+        return None
+
     @abstractmethod
     def depths(self, pipes: Sequence[str]) -> dict[str, Depth]:
         """Exact depths, from one snapshot."""

@@ -2,57 +2,41 @@
 
 import logging
 import sys
+from importlib import import_module
 
 import typer
 
 from duto import logs
-from duto.cli import (
-    control,
-    dashboard,
-    dead,
-    explain,
-    purge,
-    receive,
-    run,
-    send,
-    status,
-    trace,
-    wait,
-)
 from duto.cli.terminal import say
 from duto.errors import DutoError, UsageError
 
+_MODULE_OF = {
+    **{name: name for name in ("run", "send", "receive", "status", "explain")},
+    **dict.fromkeys(("scale", "pause", "resume"), "control"),
+    **{name: name for name in ("dead", "trace", "wait", "purge", "dashboard")},
+}
 
-def _commands() -> typer.Typer:
-    # Plain help, since importing rich for it would double the start-up time.
-    commands = typer.Typer(
-        help="Durable pipes and filters.", add_completion=False, rich_markup_mode=None
-    )
-    for command in (
-        run.run,
-        send.send,
-        receive.receive,
-        status.status,
-        explain.explain,
-        control.scale,
-        control.pause,
-        control.resume,
-        trace.trace,
-        wait.wait,
-        purge.purge,
-        dashboard.dashboard,
-    ):
-        commands.command()(command)
-    commands.add_typer(dead.commands, name="dead")
+
+def _commands(chosen: str) -> typer.Typer:
+    """Only the chosen one is loaded, and help is plain, since imports are most of a short run."""
+    commands = typer.Typer(add_completion=False, rich_markup_mode=None)
+    commands.callback(help="Durable pipes and filters.")(lambda: None)
+    for name in [chosen] if chosen in _MODULE_OF else _MODULE_OF:
+        command = getattr(import_module(f"duto.cli.{_MODULE_OF[name]}"), name)
+        if isinstance(command, typer.Typer):
+            commands.add_typer(command, name=name)
+        else:
+            commands.command()(command)
     return commands
 
 
 def main() -> None:
-    if sys.argv[1:2] != ["run"]:  # A pipeline's own file may set up logging.
+    arguments = sys.argv[1:] or ["--help"]
+    if arguments[0] != "run":  # A pipeline's own file may set up logging.
         logs.show(logging.getLogger("duto"), "text")
-    command = typer.main.get_command(_commands())
+    command = typer.main.get_command(_commands(arguments[0]))
     try:
-        code = command.main(sys.argv[1:] or ["--help"], "duto", standalone_mode=False)
+        code = command.main(arguments, "duto", standalone_mode=False)
     except typer.TyperException as error:
         say(f"duto: {error.format_message().rstrip('.')}. See --help.")
         code = error.exit_code

@@ -17,12 +17,12 @@ from duto.envelope import BYTES
 from duto.errors import UsageError
 from duto.text import counted, one_line, printable
 
-commands = typer.Typer(help="List, retry or delete dead letters.", rich_markup_mode=None)
+dead = typer.Typer(help="List, retry or delete dead letters.", rich_markup_mode=None)
 
 All = Annotated[bool, typer.Option("--all", help="Every dead letter of the pipe.")]
 
 
-@commands.command("list")
+@dead.command("list")
 def list_dead(
     pipe: PipeName,
     ids: Ids = None,
@@ -48,7 +48,7 @@ def list_dead(
         say(f"{pipe!r} has no dead letters.")
 
 
-@commands.command()
+@dead.command()
 def retry(pipe: PipeName, ids: Ids = None, everything: All = False, url: Url = None) -> None:
     """Put dead letters back where they failed, with fresh attempts."""
     _act(
@@ -56,7 +56,7 @@ def retry(pipe: PipeName, ids: Ids = None, everything: All = False, url: Url = N
     )
 
 
-@commands.command()
+@dead.command()
 def delete(pipe: PipeName, ids: Ids = None, everything: All = False, url: Url = None) -> None:
     """Remove dead letters for good."""
     _act(

@@ -61,11 +61,12 @@ def run(
     """Run a pipeline's filters, until SIGTERM or Ctrl-C."""
     from duto.runner import foreground  # Slow to import, and other commands never need it.
 
-    app = _find_pipeline(target)
+    module, app = _find_pipeline(target)
     show(log, log_format)
     if url is not None:
         loading.url_overrides[app._locator.name, app._locator.declared_url] = resolve_url(url)
     plan = app._plan()
+    plan.entry = loading.locate_module(module)
     options = RunOptions(drain, only or [], workers, lease, grace, log_format)
     is_text = log_format is LogFormat.text
     with ExitStack() as company:
@@ -111,11 +112,12 @@ def _showing_progress(url: str) -> Iterator[None]:
             is_over.set()
 
 
-def _find_pipeline(target: str) -> Pipeline:
+def _find_pipeline(target: str) -> tuple[ModuleType, Pipeline]:
     source, _, name = target.rpartition(":")
     if not (source and name.isidentifier()):
         source, name = target, ""
-    found = {k: v for k, v in vars(_import(source)).items() if isinstance(v, Pipeline)}
+    module = _import(source)
+    found = {k: v for k, v in vars(module).items() if isinstance(v, Pipeline)}
     if name and name not in found:
         raise UsageError(
             f"{source} has no pipeline named {name!r} (it has: {listed(found)})."
@@ -125,7 +127,7 @@ def _find_pipeline(target: str) -> Pipeline:
         raise UsageError(f"{source} has no pipeline. Add `app = duto.Pipeline()` at its top level.")
     if not name and len(set(found.values())) > 1 and "app" not in found:
         raise UsageError(f"{source} has the pipelines {listed(found)}. Choose one: {source}:NAME.")
-    return found.get(name or "app") or next(iter(found.values()))
+    return module, found.get(name or "app") or next(iter(found.values()))
 
 
 def _import(source: str) -> ModuleType:

@@ -9,6 +9,7 @@ from typing import Any
 from duto.blobs import names_in
 from duto.brokers.interface import Queue
 from duto.brokers.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement
+from duto.brokers.waiting import doze
 from duto.envelope import new_id
 from duto.errors import DutoError, LeaseLost
 from duto.pipe.locator import Location
@@ -16,7 +17,6 @@ from duto.plan import DEFAULT_LEASE_SECONDS
 from duto.policy import expired
 
 PAGE = 500
-HINT_SECONDS = 0.005
 
 
 class Receiver:
@@ -31,7 +31,7 @@ class Receiver:
 
     def take(self, limit: int, until: float) -> list[Delivery]:
         """Up to a page, as soon as there is any. Empty once the monotonic clock passes `until`."""
-        pipe = self._location.pipe
+        pipe, began = self._location.pipe, time.monotonic()
         while True:
             reply = self._exchange(recover=True, claims=[Claim(pipe, min(limit, PAGE))])
             fresh: list[Delivery] = []
@@ -46,7 +46,7 @@ class Receiver:
             if fresh or (not dead and time.monotonic() >= until):
                 return fresh
             if not dead:
-                self._wait(min(until, time.monotonic() + self._broker.poll_seconds))
+                self._wait(began, min(until, time.monotonic() + self._broker.poll_seconds))
 
     def remove(self, deliveries: list[Delivery]) -> None:
         if deliveries:
@@ -65,12 +65,12 @@ class Receiver:
         with self._lock, suppress(DutoError):
             self._broker.exchange(Round(lease=self._lease, number=self._rounds + 1, last=True))
 
-    def _wait(self, until: float) -> None:
+    def _wait(self, quiet_since: float, until: float) -> None:
         while time.monotonic() < until:
-            time.sleep(HINT_SECONDS)
             with self._lock:
                 if self._broker.changed():
                     return
+                doze(self._broker, quiet_since, until)
 
     def _exchange(self, **steps: Any) -> Reply:
         with self._lock:

@@ -1,16 +1,20 @@
 """The thread that talks to one broker, so that no outage stalls workers or signals."""
 
 import logging
-import queue
+import math
 import random
+import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from duto.brokers import open_broker, redact
 from duto.brokers.interface import Queue
+from duto.brokers.waiting import doze
 from duto.errors import BrokerUnavailable
 from duto.runner.mailbox import Mailbox
 from duto.text import duration
@@ -18,7 +22,6 @@ from duto.text import duration
 log = logging.getLogger("duto")
 T = TypeVar("T")
 
-HINT_SECONDS = 0.005
 MAX_RETRY_SECONDS = 2.0
 REMINDER_SECONDS = 60.0
 
@@ -30,36 +33,47 @@ class Line:
         self.is_down = False
         self._mailbox = mailbox
         self._on_hint = on_hint
-        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._jobs: deque[Any] = deque()
+        self._bell, self._ringer = socket.socketpair()
+        self._bell.setblocking(False)
+        self._ringer.setblocking(False)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="duto-broker", daemon=True)
         self._thread.start()
 
     def call(self, job: Callable[[Queue], T], then: Callable[[T], None]) -> None:
         """Run a job, again and again through any outage, and hand its result to the loop."""
-        self._jobs.put((job, then))
+        self._jobs.append((job, then))
+        self._ring()
 
     def close(self) -> None:
         self._closing.set()
-        self._jobs.put(None)
+        self._ring()
         self._thread.join(0.5)
+        self._ringer.close()
+
+    def _ring(self) -> None:
+        with suppress(OSError):  # Already ringing, or closed.
+            self._ringer.send(b"!")
 
     def _serve(self) -> None:
+        changed_at = -math.inf
         try:
             while not self._closing.is_set():
-                try:
-                    entry = self._jobs.get(timeout=HINT_SECONDS)
-                except queue.Empty:
-                    if self.broker.changed():
-                        self._mailbox.post(self._on_hint)
+                if self._jobs:
+                    self._persist(*self._jobs.popleft())
                     continue
-                if entry is not None:
-                    self._persist(*entry)
-                entry = None  # A round may hold large bodies.
+                if self.broker.changed():
+                    changed_at = time.monotonic()
+                    self._mailbox.post(self._on_hint)
+                doze(self.broker, changed_at, math.inf, self._bell)
+                with suppress(BlockingIOError):
+                    self._bell.recv(4096)
         except BaseException as error:
             self._mailbox.post(partial(_raise, error))
         finally:
             self.broker.close()
+            self._bell.close()
 
     def _persist(self, job: Callable[[Queue], T], then: Callable[[T], None]) -> None:
         began, said_at, pause = time.monotonic(), 0.0, 0.05

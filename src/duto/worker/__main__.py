@@ -22,6 +22,8 @@ def _build(assignment: Assignment) -> Caller:
     spec = next(spec for spec in plan.filters if spec.name == assignment.filter)
     sys.path[:] = assignment.import_path
     loading.url_overrides[plan.name, plan.declared_url] = plan.url
+    if plan.entry is not None:
+        loading.import_referred(plan.entry)
     code = loading.load(plan.code[spec.name], spec.name)
     logs.tag_records(spec.name)
     logs.show(logging.getLogger(), assignment.log_format)

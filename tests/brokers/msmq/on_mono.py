@@ -10,7 +10,8 @@ from duto.brokers.msmq import runtime
 from duto.brokers.records import Claim, Depth, Settlement
 from duto.envelope import BYTES, Envelope, Outgoing
 from duto.errors import BrokerError, LeaseLost, UsageError
-from tests.conformance import conftest, test_leases, test_queue
+from tests import conftest
+from tests.conformance import test_leases, test_queue
 from tests.conformance.holder import Holder, depth, message, texts
 
 broker, connect, runner = conftest.broker, conftest.connect, conftest.runner

@@ -103,6 +103,11 @@ class Session:
         self._announced.clear()
         return pipes
 
+    def doorbell(self) -> int | None:
+        if self._connection is None or self._connection.closed:
+            return None
+        return self._connection.fileno()
+
     def close(self) -> None:
         connection, self._connection = self._connection, None
         self.is_listening = False

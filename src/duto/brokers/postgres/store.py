@@ -120,6 +120,9 @@ class PostgresStore(Store):
     def changed(self) -> bool:
         return not self._pipes_of_interest.isdisjoint(self._session.announcements())
 
+    def doorbell(self) -> int | None:
+        return self._session.doorbell()
+
     def depths(self, pipes: Sequence[str]) -> dict[str, Depth]:
         limits = dict.fromkeys(pipes)
         found = self._ask("depths", dict[str, Depth], pipes=list(limits), limits=limits)

@@ -5,8 +5,8 @@ ladder of levels, and waits 2**n ticks in level n if that bit is set. All the me
 wait equally long, so none holds up another, and the server moves them with no client running.
 
 The server writes down its newest quorum queue only after a second, or when it makes another, and
-if it is killed before then it loses that queue's messages, confirmed or not. So the queue made
-last is always one that stays empty: that of the holders, or a spare level.
+if it is killed before then it loses that queue's messages, confirmed or not, and never again
+answers a consumer of it. So the queue made last is always a spare.
 """
 
 import math
@@ -113,7 +113,12 @@ class Layout:
         self._known.setdefault(pipe, time.monotonic())
 
     def ensure_helpers(self, pipe: str) -> None:
-        for queue in dead_queue(pipe), height_queue(pipe), holders_queue(pipe):
+        for queue in (
+            dead_queue(pipe),
+            height_queue(pipe),
+            holders_queue(pipe),
+            f"duto:spare:{pipe}",
+        ):
             self.ensure(queue)
 
     def ensure(self, queue: str, extra: dict[str, Any] | None = None) -> None:

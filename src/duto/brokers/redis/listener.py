@@ -46,6 +46,11 @@ class Listener:
             return True
         return heard
 
+    def doorbell(self) -> int | None:
+        # redis-py has no public way to wait on a connection together with another socket.
+        wire = getattr(self._connection, "_sock", None) if self._is_listening else None
+        return wire.fileno() if wire else None
+
     def close(self) -> None:
         self._connection.disconnect()
         self._is_listening = False

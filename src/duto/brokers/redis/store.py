@@ -87,6 +87,9 @@ class RedisStore(Store):
     def changed(self) -> bool:
         return self._listener.heard()
 
+    def doorbell(self) -> int | None:
+        return self._listener.doorbell()
+
     def depths(self, pipes: Sequence[str]) -> dict[str, Depth]:
         depths, _ = self._client.run(Access.READ, "depths", list(pipes), list[Depth])
         return dict(zip(pipes, depths, strict=True))

@@ -1,0 +1,34 @@
+"""Sleeping until a broker may have news."""
+
+import selectors
+import socket
+import time
+
+from duto.brokers.interface import Queue
+
+QUICKEST_POLL_SECONDS = 0.002
+SLOWEST_POLL_SECONDS = 0.04
+"""Reached after eight quiet seconds, so that an idle runner costs next to nothing."""
+LONGEST_SLEEP_SECONDS = 0.25
+
+# Where it exists, poll() takes any descriptor and needs none of its own.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+def doze(
+    broker: Queue, quiet_since: float, until: float, alarm: socket.socket | None = None
+) -> None:
+    """Return when `changed` is worth asking, `alarm` is readable, or it is `until`."""
+    doorbell, now = broker.doorbell(), time.monotonic()
+    gap = LONGEST_SLEEP_SECONDS
+    if doorbell is None:
+        gap = min(max((now - quiet_since) / 200, QUICKEST_POLL_SECONDS), SLOWEST_POLL_SECONDS)
+    seconds = max(0.0, min(gap, until - now))
+    if doorbell is None and alarm is None:
+        time.sleep(seconds)
+        return
+    with _Selector() as selector:
+        for source in (doorbell, alarm):
+            if source is not None:
+                selector.register(source, selectors.EVENT_READ)
+        selector.select(seconds)
