@@ -126,7 +126,8 @@ class Allocator:
                     {}, f"{constraint.spec.name} could use more workers, but memory is short"
                 )
             return None
-        self._trial = (constraint.spec.pipe, constraint.rate)
+        # From its call times, since the first count of a run takes in the wait for its first input.
+        self._trial = (constraint.spec.pipe, current * model.visits[constraint.spec.pipe])
         return Decision(
             {pipe: count for pipe, count in affordable.items() if count != workers[pipe]},
             f"{constraint.spec.name} is the constraint, {constraint.share(Activity.BUSY):.0%} busy "

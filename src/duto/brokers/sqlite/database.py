@@ -132,7 +132,12 @@ class Database:
             )
         if isinstance(error, _PASSING_FAULTS):
             return BrokerUnavailable(f"Cannot write {self.path}: {error}. Check the disk's space.")
-        return BrokerError(f"{self.path} is damaged ({error}). Restore it from a backup.")
+        if isinstance(error, apsw.CorruptError):
+            return BrokerError(f"{self.path} is damaged ({error}). Restore it from a backup.")
+        return BrokerError(
+            f"SQLite refused a step on {self.path} ({error}), and nothing was changed. Unless "
+            "another program altered its tables, this is a fault in Duto: please report it."
+        )
 
 
 @contextmanager

@@ -129,12 +129,18 @@ class Queues:
 
     def wake_due(self, pipe: PipeRow) -> None:
         # In bites, so that a million falling due at once hold the lock for no long time.
-        self._db.execute(
-            f"UPDATE queue SET state = {READY}, place = -priority, due = 0 "
-            f"WHERE pipe = ?1 AND state = {DELAYED} AND (place, seq) IN (SELECT place, seq "
-            f"FROM queue WHERE pipe = ?1 AND state = {DELAYED} AND place <= ?2 LIMIT 10000)",
+        delayed = f"pipe = ? AND state = {DELAYED}"
+        last = self._db.execute(
+            f"SELECT * FROM (SELECT place, seq FROM queue WHERE {delayed} AND place <= ? "
+            "ORDER BY place, seq LIMIT 10000) ORDER BY place DESC, seq DESC LIMIT 1",
             (pipe.id, self._now_ms),
-        )
+        ).get
+        if last is not None:
+            self._db.execute(
+                f"UPDATE queue SET state = {READY}, place = -priority, due = 0 "
+                f"WHERE {delayed} AND (place, seq) <= (?, ?)",
+                (pipe.id, *last),
+            )
 
     def next_due_in(self, name: str) -> float | None:
         due = self._db.execute(
