@@ -722,12 +722,15 @@ def test_a_dropped_idle_connection_fails_no_call(broker, admin):
     assert depth(broker) == Depth(ready=1)
 
 
-def test_a_runner_is_not_woken_by_its_own_commits(runner):
+def test_only_news_from_others_of_its_own_pipes_wakes_a_runner(broker, runner):
     runner.claim()
     runner.broker.changed()
     runner.exchange(outputs=[message("own")])
+    broker.send([message("a", "elsewhere")])
     time.sleep(0.1)
     assert not runner.broker.changed()
+    broker.send([message("b")])
+    eventually(runner.broker.changed)
 
 
 def test_a_forked_child_leaves_its_parents_connections_alone(server, admin):

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from redis import RedisError
@@ -19,11 +20,14 @@ class Listener:
         self._connection: Any = address.connection(
             socket_timeout=TIMEOUT_SECONDS, socket_connect_timeout=TIMEOUT_SECONDS
         )
+        self._pipes: set[bytes] = set()
         self._is_listening = False
         self._may_have_missed = False
         self._failed_at = -math.inf
 
-    def listen(self) -> None:
+    def listen(self, pipes: Iterable[str]) -> None:
+        """To these pipes, besides the earlier ones."""
+        self._pipes.update(map(str.encode, pipes))
         if self._is_listening or time.monotonic() - self._failed_at < RETRY_SECONDS:
             return
         try:
@@ -39,8 +43,8 @@ class Listener:
         heard, self._may_have_missed = self._may_have_missed, False
         try:
             while self._is_listening and self._connection.can_read(0):
-                _, _, sender = self._connection.read_response()
-                heard = heard or sender != self._own_name
+                sender, *pipes = self._connection.read_response()[2].split(b" ")
+                heard |= sender != self._own_name and not self._pipes.isdisjoint(pipes)
         except (RedisError, OSError):
             self.close()
             return True

@@ -81,7 +81,7 @@ class RedisStore(Store):
             self._listener.close()
         # A receiver that got messages will not wait, and is spared a second connection.
         elif round.lease.is_runner or not reply.claimed:
-            self._listener.listen()
+            self._listener.listen([*round.watch, *(claim.pipe for claim in round.claims)])
         return reply
 
     def changed(self) -> bool:

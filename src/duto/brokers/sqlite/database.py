@@ -179,7 +179,8 @@ class _LockWaiter:
         if waited > LOCK_NOTICE_SECONDS and not self._said:
             self._said = True
             log.warning("Waiting for %s, which another process has locked.", self._path)
-        time.sleep(random.uniform(0.0002, 0.002) if waited < LOCK_NOTICE_SECONDS else 0.02)
+        longest = min(0.0003 + waited / 10, 0.002)
+        time.sleep(random.uniform(0.1, 1) * longest if waited < LOCK_NOTICE_SECONDS else 0.02)
         return waited < LOCK_PATIENCE_SECONDS
 
 

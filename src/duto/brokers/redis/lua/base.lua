@@ -31,8 +31,8 @@ local function checked_size(command, key)
 end
 
 local has_written = false
--- Messages came or went, so other clients should look again.
-local has_news = false
+-- The pipes where messages came or went, at which other clients should look again.
+local news = {}
 
 local function write(...)
   has_written = true

@@ -38,5 +38,9 @@ local result = commands[command_name]()
 
 if has_written and not exists then write('HSET', STORE, 'format', FORMAT) end
 -- Only a hint: a user whose ACL lacks the channel leaves the others to poll.
-if has_news then redis.pcall('PUBLISH', client.channel, client.name) end
+if next(news) then
+  local words = { client.name }
+  for name in pairs(news) do words[#words + 1] = name end
+  redis.pcall('PUBLISH', client.channel, table.concat(words, ' '))
+end
 return Blobs.reply(result or false)

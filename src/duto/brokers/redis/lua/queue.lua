@@ -27,7 +27,7 @@ function Queue.place(pipe, tickets, dues)
   write_all('ZADD', pipe.delayed, delayed)
   write_all('ZADD', pipe.held, held)
   write_all('HSET', pipe.dues, held_dues)
-  has_news = has_news or #tickets > 0
+  if #tickets > 0 then news[pipe.name] = true end
 end
 
 -- Store new records. See Details in requests.py.
@@ -83,7 +83,7 @@ function Queue.forget(pipe, tickets)
       if call('EXISTS', hash) == 1 then write_all('HDEL', hash, tickets) end
     end
   end
-  has_news = true
+  news[pipe.name] = true
   return called
 end
 
@@ -131,7 +131,7 @@ function Queue.bury(pipe, lease, deaths)
     death.receipt, death.died_at = nil, now
     write('ZADD', pipe.dead, 0, place_by_arrival(tickets[i]))
     write('HSET', pipe.deaths, tickets[i], cmsgpack.pack(death))
-    has_news = true
+    news[pipe.name] = true
   end
   land(pipe, lead, tickets)
 end
