@@ -19,7 +19,8 @@ def burn(seconds):
 
 def costly(wait=0.0, later=None, cpu=0.0, fan_out=1, port=None):
     def work(body):
-        time.sleep(later if later and Path("moved").exists() else wait)
+        if wait:
+            time.sleep(later if later and Path("moved").exists() else wait)
         burn(cpu)
         if port:
             with socket.create_connection(("127.0.0.1", port)) as dependency:

@@ -34,7 +34,7 @@ def burn(_):
         pass
 
 
-def against_a_pool(count=1000):
+def against_a_pool(count=3000):
     def pool():
         with multiprocessing.Pool(CORES) as workers:
             began = time.monotonic()

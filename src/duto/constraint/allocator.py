@@ -126,7 +126,7 @@ class Allocator:
                     {}, f"{constraint.spec.name} could use more workers, but memory is short"
                 )
             return None
-        # From its call times, since the first count of a run takes in the wait for its first input.
+        # From its call times: a run's first count includes the wait for its first input.
         self._trial = (constraint.spec.pipe, current * model.visits[constraint.spec.pipe])
         return Decision(
             {pipe: count for pipe, count in affordable.items() if count != workers[pipe]},

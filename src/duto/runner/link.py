@@ -31,11 +31,14 @@ log = logging.getLogger("duto")
 MAX_CLAIM = 4000
 ROUND_BYTES = 32 * MIB
 """The most that a round's outputs take, unless they are those of one hop."""
+GATHER_SECONDS = 0.1
+"""How long results wait for company, while the workers that gave them have more to do."""
 
 
 class Reader(Protocol):
     def claim(self) -> Claim | None: ...
     def is_due(self, now: float) -> bool: ...
+    def is_stocked(self) -> bool: ...
     def accept(self, claim: Claim, claimed: list[Delivery], reply: Reply) -> None: ...
     def forget(self) -> None: ...
 
@@ -127,13 +130,20 @@ class Link:
         quiet_seconds = min(self.line.broker.poll_seconds, self._lease_seconds / 5)
         if (
             self._is_closing
-            or self.has_unsent
+            or (self.has_unsent and not self._may_gather(now))
             or self.survey
             or self._is_hinted
             or now - self._started_at >= quiet_seconds
             or any(reader.is_due(now) for reader in self.readers.values())
         ):
             self._start(now)
+
+    def _may_gather(self, now: float) -> bool:
+        """Each commit takes CPU from the workers, so under a backlog there are few."""
+        if self._parcels or self.overflow or now - self._started_at >= GATHER_SECONDS:
+            return False
+        settled = self.next.settled
+        return bool(settled) and all(self.readers[pipe].is_stocked() for pipe in settled)
 
     def _open_lease(self) -> None:
         self.next = Round(lease=Lease(new_id(), self._lease_seconds), number=1)

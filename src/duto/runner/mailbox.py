@@ -18,6 +18,9 @@ class Mailbox:
     def post(self, action: Callable[[], None]) -> None:
         """Have the loop's thread call this."""
         self._posted.append(action)
+        self.wake()
+
+    def wake(self) -> None:
         with suppress(OSError):  # Already ringing, or closed.
             self._ringer.send(b"!")
 

@@ -37,7 +37,7 @@ from duto.worker.protocol import Assignment
 log = logging.getLogger("duto")
 
 SUPERVISE_SECONDS = 0.025
-IDLE_SECONDS = 0.1
+IDLE_SECONDS = 0.25
 SURVEY_SECONDS = 0.5
 DRAIN_SURVEY_SECONDS = 0.05
 HAND_BACK_SECONDS = 3.0
@@ -78,7 +78,7 @@ class Runner:
     def request_stop(self) -> None:
         """Safe in any thread or signal handler. The second request does not wait for calls."""
         self._stop_requests += 1
-        self._mailbox.post(lambda: None)
+        self._mailbox.wake()
 
     def run(self, on_start: Callable[[], None] = lambda: None) -> Result:
         try:
@@ -140,6 +140,7 @@ class Runner:
             return False
         for station in stations:
             station.is_open = True
+        self._mailbox.wake()
         self._announce()
         self._scaling.begin()
         return True

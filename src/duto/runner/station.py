@@ -13,13 +13,13 @@ from duto.plan import FilterSpec
 from duto.policy import ISOLATING_STRIKES, unfit_to_run
 from duto.runner.crew import Crew
 from duto.runner.ledger import Ledger
-from duto.runner.link import MAX_CLAIM
+from duto.runner.link import GATHER_SECONDS, MAX_CLAIM
 from duto.runner.mailbox import Mailbox
 from duto.runner.meter import Meter
 from duto.runner.process import Errand, WorkerProcess
 from duto.worker.protocol import Assignment, Lot, Outcome
 
-LOT_SECONDS = 0.025
+LOT_SECONDS = 0.05
 """How much work a serial worker is handed at once."""
 LOT_DEADLINE_SECONDS = 0.1
 MAX_LOT = 3000
@@ -61,11 +61,14 @@ class Station:
     # Claiming
 
     def claim(self) -> Claim | None:
-        limit = self._wanted()
+        limit = self._wanted(GATHER_SECONDS)
         return Claim(self.spec.pipe, limit, self.spec.rate) if limit > 0 else None
 
     def is_due(self, now: float) -> bool:
         return (not self._is_dry or now >= self._ready_at) and self._wanted() > 0
+
+    def is_stocked(self) -> bool:
+        return bool(self._waiting) and self._shortfall() <= 0
 
     @property
     def wake_at(self) -> float:
@@ -110,8 +113,8 @@ class Station:
         self._waiting.clear()
         self.held, self._is_dry = 0, False
 
-    def _wanted(self) -> int:
-        spec, ledger = self.spec, self.ledger
+    def _wanted(self, spare_seconds: float = 0.0) -> int:
+        ledger = self.ledger
         self._full_pipe = None
         if self.is_paused or not self.is_open or (self._strikes >= ISOLATING_STRIKES and self.held):
             return 0
@@ -119,20 +122,22 @@ class Station:
             return 0
         if ledger.destination.overflow:
             return 0
-        serving = self.crew.serving
-        wanted = sum(map(self._free_slots_of, serving)) * (spec.batch or self._lot_size())
-        if self._service is not None and spec.rate is None and not self._strikes:
-            # Enough in hand to keep the workers busy while the next commit is under way.
-            horizon = min(max(LOT_SECONDS, 3 * ledger.source.round_seconds), 0.1)
-            ahead = len(serving) * spec.concurrency * horizon / self._service
-            wanted += int(min(ahead, MAX_CLAIM, CLAIM_BYTES / max(self._body_bytes, 1)))
-        wanted = min(wanted - len(self._waiting), MAX_CLAIM)
-        if wanted <= 0:
+        if (wanted := self._shortfall(spare_seconds)) <= 0:
             return 0
         room, pipe = self._room(self)
         if room < wanted:
             self._full_pipe = pipe
         return int(min(wanted, room))
+
+    def _shortfall(self, spare_seconds: float = 0.0) -> int:
+        spec, serving = self.spec, self.crew.serving
+        wanted = sum(map(self._free_slots_of, serving)) * (spec.batch or self._lot_size())
+        if self._service is not None and spec.rate is None and not self._strikes:
+            # Enough in hand to keep the workers busy while the next commit is under way.
+            horizon = min(max(LOT_SECONDS, 3 * self.ledger.source.round_seconds), 0.1)
+            ahead = len(serving) * spec.concurrency * (horizon + spare_seconds) / self._service
+            wanted += int(min(ahead, MAX_CLAIM, CLAIM_BYTES / max(self._body_bytes, 1)))
+        return min(wanted - len(self._waiting), MAX_CLAIM)
 
     def _lot_size(self) -> int:
         if self._service is None or not self.spec.is_serial or self._strikes:
