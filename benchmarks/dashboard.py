@@ -119,8 +119,8 @@ def timed(label: str) -> Iterator[None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=float, default=1, help="a share of the full store")
-    parser.add_argument("--seconds", type=float, default=8, help="of each stretch of work")
-    parser.add_argument("--pairs", type=int, default=6, help="of stretches, page open and closed")
+    parser.add_argument("--seconds", type=float, default=3, help="of each stretch of work")
+    parser.add_argument("--pairs", type=int, default=20, help="of stretches, page open and closed")
     options = parser.parse_args()
     waiting, dead = max(1, int(WAITING * options.size)), max(1, int(DEAD * options.size))
     with tempfile.TemporaryDirectory() as folder:

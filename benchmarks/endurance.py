@@ -5,7 +5,7 @@ import time
 import psutil
 import psycopg
 
-from benchmarks.rig import TRIVIAL, Rig, server
+from benchmarks.rig import TRIVIAL, Rig, medians, server
 from duto.envelope import MIB
 from tests.proxy import Proxy
 
@@ -22,14 +22,15 @@ def long_snapshot(count=200_000):
             runner.stop()
             return count / seconds
 
-        usual = rate()
+        [usual] = medians(rate)
         with psycopg.connect(postgres.url()) as reader:
             reader.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
             reader.execute("SELECT count(*) FROM pg_class")
             held = rate()
+        [afterwards] = medians(rate)
         print(
             f"PostgreSQL with a snapshot held while {count:,} messages pass: {held / usual:.0%} "
-            f"of the usual speed; afterwards {rate() / usual:.0%}"
+            f"of the usual speed; afterwards {afterwards / usual:.0%}"
         )
 
 

@@ -156,6 +156,20 @@ def test_max_calls_replaces_workers_and_closes_each(project):
     assert set(map(int, project.notes("closed"))) == set(pids)
 
 
+def test_replaced_workers_leave_no_descriptor_open(project):
+    project.write("""
+        import psutil
+
+        @app.filter("in", to="out", max_calls=1, workers=1)
+        def descriptors_of_runner(_):
+            return psutil.Process().parent().num_fds()
+    """)
+    project.send("in", range(15))
+    project.drain()
+    counts = project.bodies("out")
+    assert min(counts[-3:]) < max(counts[:3]) + 4
+
+
 @pytest.mark.parametrize(
     "code",
     [

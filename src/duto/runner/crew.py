@@ -173,7 +173,6 @@ class Crew:
     ) -> None:
         worker.kill()
         self._listen(worker)
-        worker.release()
         self.workers.remove(worker)
         death = f"The worker process died during the call ({worker.how_it_ended()})"
         for number, errand in worker.errands.items():
@@ -189,6 +188,7 @@ class Crew:
             elif start and not is_blameless:
                 self._blame(errand, death, start, suspects=len(worker.errands))
             self._dispatcher.close(errand)
+        worker.release()
         if is_blameless or worker.is_retiring or worker.errands:
             return
         if worker.is_ready:

@@ -91,6 +91,7 @@ class WorkerProcess:
 
     def release(self) -> None:
         self._hang_up()
+        self.slate.release()
         self._child.release()
 
     def how_it_ended(self) -> str:

@@ -85,6 +85,7 @@ class Child(NamedTuple):
     def release(self) -> None:
         """After the process has ended."""
         self.channel.socket.close()
+        self.memory.close()
         if self.process.stdin is not None:
             self.process.stdin.close()
 

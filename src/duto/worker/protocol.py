@@ -100,3 +100,7 @@ class Slate:
     def read(self) -> tuple[int, bytes]:
         count, used = divmod(self.progress[0], 2**32)
         return count, bytes(self.outcomes[:used])
+
+    def release(self) -> None:
+        for view in (self.call_started_at, self.progress, self.outcomes):
+            view.release()
