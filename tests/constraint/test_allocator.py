@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from duto.constraint.profiler import Profiler
@@ -121,3 +123,15 @@ def test_long_calls_on_a_crowded_machine_are_not_taken_for_waiting():
     )
     Profiler(FilterSpec(name="a", pipe="a")).follow(sample, now=0)
     assert (sample.profile.service, sample.profile.cpu) == (0.5, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("wait", "wording", "before", "after"),
+    [(0.1, "passed", 10, 120), (0.5, "could pass about", 2, 24)],
+)
+def test_it_reports_the_rate_before_and_after_scaling(wait, wording, before, after):
+    report = World(Stage("a", wait)).run(15).reasons[1]
+    rates = re.fullmatch(
+        rf"a {wording} (\S+) messages a second before scaling, and passes (\S+) now", report
+    )
+    assert list(map(float, rates.groups())) == pytest.approx([before, after], rel=0.1)

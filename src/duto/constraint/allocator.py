@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from duto.constraint.model import Limit, Model, first_of
-from duto.constraint.observation import Observation, observe
+from duto.constraint.observation import Observation, Observed, observe
 from duto.constraint.profiler import RECENT_SAMPLES, Profiler
 from duto.constraint.samples import BACKLOG_LIMIT, Activity, Sample
 from duto.plan import FilterSpec, Plan
@@ -18,6 +18,8 @@ IDLE_SAMPLES = 8
 """A filter keeps the workers that it needed in any of this many samples."""
 TARGET_BUSY = 0.7
 SATURATED = 0.7
+ENOUGH_CALLS = 5
+"""To quote the rate at which they ended."""
 
 
 class Decision(NamedTuple):
@@ -35,7 +37,7 @@ class Allocator:
         self._profilers = {spec.pipe: Profiler(spec) for spec in served}
         self._recent: deque[Sample] = deque(maxlen=IDLE_SAMPLES)
         self._samples_to_skip = 0
-        self._trial: tuple[str, float] | None = None
+        self._before_trial: Observed | None = None
         self._said_memory_is_short = False
 
     def decide(
@@ -126,8 +128,7 @@ class Allocator:
                     {}, f"{constraint.spec.name} could use more workers, but memory is short"
                 )
             return None
-        # From its call times: a run's first count includes the wait for its first input.
-        self._trial = (constraint.spec.pipe, current * model.visits[constraint.spec.pipe])
+        self._before_trial = constraint
         return Decision(
             {pipe: count for pipe, count in affordable.items() if count != workers[pipe]},
             f"{constraint.spec.name} is the constraint, {constraint.share(Activity.BUSY):.0%} busy "
@@ -199,14 +200,18 @@ class Allocator:
         return math.ceil(busiest / TARGET_BUSY)
 
     def _result_of_trial(self, seen: Observation) -> Decision | None:
-        if self._trial is None:
+        before, self._before_trial = self._before_trial, None
+        if before is None or not (after := seen.filters[before.spec.pipe]).has_work:
             return None
-        (pipe, before), self._trial = self._trial, None
-        observed = seen.filters[pipe]
-        if not (observed.has_work and before):
+        if before.totals.consumed >= ENOUGH_CALLS:
+            earlier = f"passed {amount(before.rate)}"
+        elif after.profile is not None:
+            slots = before.workers * before.spec.concurrency
+            earlier = f"could pass about {amount(slots / after.profile.service)}"
+        else:
             return None
         return Decision(
             {},
-            f"{observed.spec.name} passed {amount(before)} messages a second before scaling, "
-            f"and {amount(observed.rate)} after",
+            f"{after.spec.name} {earlier} messages a second before scaling, "
+            f"and passes {amount(after.rate)} now",
         )
