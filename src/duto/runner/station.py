@@ -22,7 +22,8 @@ from duto.worker.protocol import Assignment, Lot, Outcome
 LOT_SECONDS = 0.05
 """How much work a serial worker is handed at once."""
 LOT_DEADLINE_SECONDS = 0.1
-MAX_LOT = 3000
+MAX_LOT = 1000
+"""Well under a claim, so that a worker and the broker are busy at the same time."""
 STALE_SECONDS = 0.3
 """Messages that no worker has taken by now go back, for other runners."""
 
