@@ -170,6 +170,31 @@ def test_replaced_workers_leave_no_descriptor_open(project):
     assert min(counts[-3:]) < max(counts[:3]) + 4
 
 
+def test_dead_workers_are_freed_without_a_search_for_cycles(project):
+    project.write("""
+        import atexit, gc
+
+        @app.filter("in", to="out", workers=1, backoff=0)
+        def die_once(message: duto.Message):
+            if message.attempt == 1:
+                os._exit(1)
+            return message.body
+
+        @atexit.register
+        def count_workers():
+            kinds = [type(thing).__name__ for thing in gc.get_objects()]
+            note("kept", kinds.count("WorkerProcess"))
+            note("crews", kinds.count("Crew"))
+
+        gc.disable()
+    """)
+    project.send("in", range(6))
+    project.drain()
+    assert len(project.bodies("out")) == 6
+    assert "1" in project.notes("crews"), "the runner did not count"
+    assert set(project.notes("kept")) == {"0"}
+
+
 @pytest.mark.parametrize(
     "code",
     [

@@ -52,10 +52,10 @@ class WorkerProcess:
         self.has_hung_up = False
         self._usage = Usage()
         self._selector = mailbox.selector
-        self._handler = lambda: on_event(self)
         self._events = selectors.EVENT_READ
         self._child.channel.socket.setblocking(False)
-        self._selector.register(self._child.channel.socket, self._events, self._handler)
+        # Only the selector keeps the handler: as a cycle, a dead worker would keep its messages.
+        self._selector.register(self._child.channel.socket, self._events, lambda: on_event(self))
         self.send(assignment)
 
     @property
@@ -115,7 +115,8 @@ class WorkerProcess:
         events = selectors.EVENT_READ | (0 if is_flushed else selectors.EVENT_WRITE)
         if events != self._events and not self.has_hung_up:
             self._events = events
-            self._selector.modify(self._child.channel.socket, events, self._handler)
+            key = self._selector.get_key(self._child.channel.socket)
+            self._selector.modify(key.fileobj, events, key.data)
 
     def _hang_up(self) -> None:
         if not self.has_hung_up:
