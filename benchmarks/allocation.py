@@ -4,9 +4,10 @@ import socketserver
 import sys
 import threading
 import time
+from functools import partial
 from itertools import permutations
 
-from benchmarks.rig import Rig
+from benchmarks.rig import Rig, medians
 from duto.catalog import Catalog
 from tests.project import eventually
 
@@ -81,7 +82,7 @@ def automatic(stages, moves):
         return worst, allocation(rig), steps, later, rig.explain(), runner.log
 
 
-def fixed(stages, constraint):
+def fixed(stages, constraint, chosen):
     with Rig(stages, capacity=CAPACITY, options={"workers": 1}) as rig:
         rig.touch("moved")
         rig.load(50_000)
@@ -95,7 +96,9 @@ def fixed(stages, constraint):
         lopsided = tuple(BUDGET - 2 if count == 3 else 1 for count in trial)
         measured = {workers: fix(rig, workers) for workers in (even, lopsided)}
         best = search(rig, measured)
-        return named, error, measured[even], best, measured[best]
+        # The search's own figure is the largest of many noisy ones, so the best is timed afresh.
+        best_rate, chosen_rate = medians(partial(fix, rig, best), partial(fix, rig, chosen))
+        return named, error, measured[even], best, best_rate, chosen_rate
 
 
 def main():
@@ -106,12 +109,13 @@ def main():
             if name not in (sys.argv[1:] or [name]):
                 continue
             rate, workers, steps, later, found, log = automatic(stages, name == "moving")
-            named, error, even, best, best_rate = fixed(stages, constraint)
+            named, error, even, best, best_rate, in_turns = fixed(stages, constraint, workers)
             print(
                 f"{name}: the constraint is f{constraint}; named {named} with a worker each, and "
                 f"{found['constraint']} ({found['limit']}) once settled\n"
                 f"  automatic {workers}: {rate:.1f}/s, {rate / best_rate:.0%} of the best fixed "
                 f"{best}, {rate / even:.2f} times an even split\n"
+                f"  the same allocation, in turns with the best: {in_turns / best_rate:.0%}\n"
                 f"  {steps} reallocations in {SETTLE_SECONDS} s, {later} after; "
                 f"what-if error {error:+.0%}",
                 flush=True,
