@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 from pika.spec import BasicProperties
 
 from duto.brokers.azure import wire as azure
+from duto.brokers.msmq import wire as msmq
 from duto.brokers.rabbitmq import wire as rabbit
 from duto.brokers.records import Death
 from duto.brokers.sqlite import SqliteStore
@@ -135,6 +136,32 @@ def test_azure_messages(tmp_path):
     with closing(SqliteStore(f"sqlite:///{tmp_path}/duto.db", create=True)) as store:
         texts = sealed | joined("duto1:", "duto0:", "QUJD", "=", "\n")
         fuzz(check, texts, st.sampled_from(["envelope", "text", "base64"]))
+
+
+def test_msmq_messages(tmp_path):
+    def check(extension):
+        envelope, marks = msmq.from_stored(msmq.Stored(b"body", extension, id="from-msmq"))
+        assert envelope.body == b"body"
+        assert 0 <= marks.attempts < 2**31
+        assert math.isfinite(marks.due_at)
+        datetime.fromtimestamp(marks.died_at, UTC)
+        msmq.to_stored(envelope, marks)
+        assert_can_travel(envelope, store)
+
+    odd = {"attempts": WHOLE, "due_at": st.floats(), "died_at": st.floats()}
+    marks = st.one_of(st.builds(msmq.Marks, **{name: values}) for name, values in odd.items())
+    pairs = st.tuples(ENVELOPES, st.builds(msmq.Marks)) | st.tuples(st.just(SOUND), marks)
+    mark = msmq._MAGIC + bytes([msmq._VERSION])
+    with closing(SqliteStore(f"sqlite:///{tmp_path}/duto.db", create=True)) as store:
+        fuzz(check, damaged((pairs | VALUES).map(pack)).map(lambda data: mark + data))
+
+
+@pytest.mark.parametrize(("ttl", "kept"), [(60.0, 60.0), (math.nan, None), (-1.0, None)])
+def test_an_envelope_with_an_impossible_ttl_is_not_trusted(ttl, kept):
+    envelope = msgspec.structs.replace(SOUND, ttl=ttl)
+    message = QueueMessage(azure.wrap(azure.Stored(envelope)), id="from-azure")
+    assert azure.read(message, "envelope", may_be_wrapped=True)[0].envelope.ttl == kept
+    assert msmq.from_stored(msmq.to_stored(envelope, msmq.Marks()))[0].ttl == kept
 
 
 def test_rabbitmq_messages(tmp_path):

@@ -1,5 +1,6 @@
 """A message as brokers, runners and workers pass it on, and its limits."""
 
+import math
 import os
 import time
 from hashlib import blake2b
@@ -72,6 +73,22 @@ def as_array(count: int, packed: bytes) -> bytes:
 
 def unpack_all(count: int, packed: bytes) -> list[Envelope]:
     return _unpack_list(as_array(count, packed))
+
+
+def is_sound(envelope: Envelope, times: tuple[float, ...], counts: tuple[int, ...]) -> bool:
+    """Whether what any program may have put on a queue can go on into runners and stores."""
+    names = envelope.id, envelope.trace, envelope.content_type, envelope.dedupe or ""
+    key = (envelope.key or "").encode()
+    return (
+        all("\0" not in name and len(name.encode()) <= 2 * MAX_KEY_BYTES for name in names)
+        and b"\0" not in key
+        and len(key) <= MAX_KEY_BYTES
+        and 0 <= envelope.priority <= MAX_PRIORITY
+        and (envelope.ttl is None or 0 < envelope.ttl < math.inf)
+        and (envelope.groups, envelope.original) == (None, None)
+        and all(0 <= at < 2**33 for at in (envelope.sent_at, *times))
+        and all(0 <= count < 2**30 for count in counts)
+    )
 
 
 def new_id() -> str:

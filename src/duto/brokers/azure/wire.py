@@ -7,7 +7,7 @@ from base64 import b64decode, b64encode
 import msgspec
 from azure.storage.queue import QueueMessage
 
-from duto.envelope import BYTES, MAX_KEY_BYTES, MAX_PRIORITY, TEXT, Envelope, Outgoing, pack
+from duto.envelope import BYTES, TEXT, Envelope, Outgoing, is_sound, pack
 from duto.errors import BrokerError, UsageError
 
 FORMAT = 1
@@ -102,19 +102,8 @@ def read(message: QueueMessage, bodies: str, *, may_be_wrapped: bool) -> tuple[S
 
 
 def _sound(stored: Stored) -> Stored:
-    """Any program can write to the queue, and these values go on into runners and stores."""
-    envelope = stored.envelope
-    names = envelope.id, envelope.trace, envelope.content_type, envelope.dedupe or ""
-    key = (envelope.key or "").encode()
-    if not (
-        all("\0" not in name and len(name.encode()) <= 2 * MAX_KEY_BYTES for name in names)
-        and b"\0" not in key
-        and len(key) <= MAX_KEY_BYTES
-        and 0 <= envelope.priority <= MAX_PRIORITY
-        and (envelope.groups, envelope.original) == (None, None)
-        and all(0 <= at < 2**33 for at in (envelope.sent_at, stored.due, stored.died_at))
-        and all(0 <= n < 2**30 for n in (stored.attempts, stored.strikes, stored.dequeues + 1))
-    ):
+    counts = stored.attempts, stored.strikes, stored.dequeues + 1
+    if not is_sound(stored.envelope, (stored.due, stored.died_at), counts):
         raise ValueError("out of range")
     return stored
 

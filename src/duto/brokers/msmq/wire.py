@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from duto.envelope import BYTES, DEFAULT_PRIORITY, MIB, Envelope, pack, unpack
+from duto.envelope import BYTES, DEFAULT_PRIORITY, MIB, Envelope, is_sound, pack, unpack
 from duto.errors import BrokerError
 
 MESSAGE_BYTES = 4 * MIB - 4096
@@ -79,7 +79,9 @@ def from_stored(stored: Stored) -> tuple[Envelope, Marks]:
             )
         with suppress(msgspec.DecodeError, UnicodeError):
             head, marks = _unpack_extension(rest[1:])
-            return replace(unpack(head), body=stored.body), marks
+            envelope = replace(unpack(head), body=stored.body)
+            if is_sound(envelope, (marks.due_at, marks.died_at), (marks.attempts,)):
+                return envelope, marks
     id = stored.id.replace("\\", "-")
     is_correlated = stored.correlation_id.strip("0-\\")
     properties = {"Label": stored.label, "CorrelationId": is_correlated and stored.correlation_id}
