@@ -52,10 +52,11 @@ class WorkerProcess:
         self.has_hung_up = False
         self._usage = Usage()
         self._selector = mailbox.selector
-        self._events = selectors.EVENT_READ
         self._child.channel.socket.setblocking(False)
         # Only the selector keeps the handler: as a cycle, a dead worker would keep its messages.
-        self._selector.register(self._child.channel.socket, self._events, lambda: on_event(self))
+        self._selector.register(
+            self._child.channel.socket, selectors.EVENT_READ, lambda: on_event(self)
+        )
         self.send(assignment)
 
     @property
@@ -113,8 +114,7 @@ class WorkerProcess:
 
     def _watch(self, *, is_flushed: bool) -> None:
         events = selectors.EVENT_READ | (0 if is_flushed else selectors.EVENT_WRITE)
-        if events != self._events and not self.has_hung_up:
-            self._events = events
+        if not self.has_hung_up:
             key = self._selector.get_key(self._child.channel.socket)
             self._selector.modify(key.fileobj, events, key.data)
 
