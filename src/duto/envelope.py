@@ -15,6 +15,8 @@ MAX_HEADER_BYTES = 64 * 1024
 MAX_NESTING = 200
 DEFAULT_PRIORITY = 3
 MAX_PRIORITY = 7
+END_OF_TIME = 2**33
+"""In seconds since 1970. No real time of a message is this late."""
 
 TEXT = "text/plain"
 BYTES = "application/octet-stream"
@@ -86,7 +88,7 @@ def is_sound(envelope: Envelope, times: tuple[float, ...], counts: tuple[int, ..
         and 0 <= envelope.priority <= MAX_PRIORITY
         and (envelope.ttl is None or 0 < envelope.ttl < math.inf)
         and (envelope.groups, envelope.original) == (None, None)
-        and all(0 <= at < 2**33 for at in (envelope.sent_at, *times))
+        and all(0 <= at < END_OF_TIME for at in (envelope.sent_at, *times))
         and all(0 <= count < 2**30 for count in counts)
     )
 

@@ -13,6 +13,7 @@ from duto.brokers.records import DeadLetter, Death, Delivery
 from duto.envelope import (
     BYTES,
     DEFAULT_PRIORITY,
+    END_OF_TIME,
     JSON,
     MAX_HEADER_BYTES,
     MAX_KEY_BYTES,
@@ -211,7 +212,7 @@ def _content_type(stated: str | bytes | None) -> str:
 
 def _sent_at(stated: float | None) -> float:
     # Some programs write milliseconds, which as seconds are thousands of years away.
-    return float(stated) if stated and stated < 2**33 else time.time()
+    return float(stated) if stated and stated < END_OF_TIME else time.time()
 
 
 def _name(value: object) -> str | None:
