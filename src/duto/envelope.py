@@ -12,6 +12,7 @@ MAX_BODY_BYTES = 100 * MIB
 MAX_BLOB_BYTES = 2048 * MIB
 MAX_KEY_BYTES = 1000
 MAX_HEADER_BYTES = 64 * 1024
+MAX_HINT_BYTES = 500
 MAX_NESTING = 200
 DEFAULT_PRIORITY = 3
 MAX_PRIORITY = 7
@@ -53,6 +54,8 @@ class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """Set on the message that calls a join: the id of the message that was split."""
     blob: str | None = None
     """The name of the blob that holds the body, which is then empty."""
+    hint: str | None = None
+    """What the sender knew and the bytes do not say: `sep=;` for a table's row, or class names."""
 
 
 class Outgoing(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -85,6 +88,7 @@ def is_sound(envelope: Envelope, times: tuple[float, ...], counts: tuple[int, ..
         all("\0" not in name and len(name.encode()) <= 2 * MAX_KEY_BYTES for name in names)
         and b"\0" not in key
         and len(key) <= MAX_KEY_BYTES
+        and len((envelope.hint or "").encode()) <= MAX_HINT_BYTES
         and 0 <= envelope.priority <= MAX_PRIORITY
         and (envelope.ttl is None or 0 < envelope.ttl < math.inf)
         and (envelope.groups, envelope.original) == (None, None)

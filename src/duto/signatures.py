@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from duto.codecs import Decoder
 from duto.errors import UsageError
 from duto.message import Message
-from duto.plan import FilterSpec
+from duto.plan import FilterSpec, Plan
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -66,6 +66,11 @@ class Signature:
         self.input = self._parameter(first, format)
         self.original = self._parameter(annotations[1], of_format) if annotations[1:] else None
         self._check_result(spec, function)
+
+    @classmethod
+    def in_plan(cls, plan: Plan, spec: FilterSpec, code: Any) -> "Signature":
+        of_format = plan.pipes[spec.of].format if spec.of else None
+        return cls(spec, code, plan.pipes[spec.pipe].format, of_format)
 
     def _check_constructor(self, code: type) -> None:
         try:

@@ -4,6 +4,7 @@ import selectors
 import socket
 import time
 
+from duto import clock
 from duto.brokers.interface import Queue
 
 QUICKEST_POLL_SECONDS = 0.002
@@ -19,7 +20,7 @@ def doze(
     broker: Queue, quiet_since: float, until: float, alarm: socket.socket | None = None
 ) -> None:
     """Return when `changed` is worth asking, `alarm` is readable, or it is `until`."""
-    doorbell, now = broker.doorbell(), time.monotonic()
+    doorbell, now = broker.doorbell(), clock.now()
     gap = LONGEST_SLEEP_SECONDS
     if doorbell is None:
         gap = min(max((now - quiet_since) / 200, QUICKEST_POLL_SECONDS), SLOWEST_POLL_SECONDS)

@@ -14,6 +14,7 @@ from typing import Annotated
 
 from typer import Option
 
+from duto import clock
 from duto.blobs import with_body
 from duto.checks import check_number, check_whole
 from duto.cli.bodies import json_line, shown
@@ -65,9 +66,9 @@ def receive(
 def _peek(
     location: Location, write: Callable[[Envelope], None], limit: int | None, wait: float
 ) -> None:
-    until = time.monotonic() + wait
+    until = clock.now() + wait
     with location.connections.borrow(location.url) as broker:
-        while time.monotonic() < until and not broker.depths([location.pipe])[location.pipe].ready:
+        while clock.now() < until and not broker.depths([location.pipe])[location.pipe].ready:
             time.sleep(0.05)
         for envelope in islice(broker.peek(location.pipe), limit):
             write(envelope)
@@ -77,7 +78,7 @@ def _take(
     location: Location, write: Callable[[Envelope], None], limit: int, wait: float, out: Path | None
 ) -> None:
     with receiving(location) as receiver:
-        while limit and (page := receiver.take(limit, time.monotonic() + wait)):
+        while limit and (page := receiver.take(limit, clock.now() + wait)):
             written = 0
             try:
                 for delivery in page:

@@ -58,13 +58,13 @@ class Decoder:
         self._is_structure = all(isinstance(choice, _STRUCTURES) for choice in choices)
         self._fit = RowFitter.of(choices)
 
-    def __call__(self, body: bytes, content_type: str) -> Any:
+    def __call__(self, body: bytes, content_type: str, hint: str | None = None) -> Any:
         try:
             if is_xml(body, content_type, self._format):
                 return self._decode_xml(body)
             if content_type == TEXT and self._takes_text:
                 return body.decode()
-            return self._decode(body, content_type)
+            return self._decode(body, content_type, hint)
         except msgspec.ValidationError as error:
             wanted = getattr(self._annotation, "__name__", self._annotation)
             raise BodyError(f"The body does not fit {wanted}: {error}") from None
@@ -81,7 +81,7 @@ class Decoder:
             return self._decode(value.encode(), TEXT)
         return msgspec.convert(value, self._annotation, strict=False, dec_hook=_build)
 
-    def _decode(self, body: bytes, content_type: str) -> Any:
+    def _decode(self, body: bytes, content_type: str, hint: str | None = None) -> Any:
         if content_type not in _PARSERS:
             if self._raw_is is None and self._is_untyped:
                 return body
@@ -95,7 +95,7 @@ class Decoder:
         if self._is_untyped:
             return value
         if self._fit is not None and isinstance(value, dict):
-            value = self._fit(value)
+            value = self._fit(value, hint)
         return msgspec.convert(value, self._annotation, strict=False, dec_hook=_build)
 
 

@@ -27,6 +27,7 @@ class Raw(NamedTuple):
 
     body: bytes
     content_type: str
+    hint: str | None = None
 
 
 def _plain(value: Any) -> Any:
@@ -72,7 +73,7 @@ class Encoder:
     def _encode(self, value: object) -> tuple[bytes, str]:
         if isinstance(value, Raw):
             if self._format is None or value.content_type == BYTES:
-                return value
+                return value.body, value.content_type
             is_text = value.content_type == TEXT
             value = value.body.decode() if is_text else msgspec.json.decode(value.body)
         if self._format == "xml":

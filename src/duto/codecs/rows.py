@@ -60,7 +60,7 @@ class RowFitter:
             return cls([_field(*field) for field in pydantic_fields(record.cls)])
         return None
 
-    def __call__(self, row: dict[Any, Any]) -> dict[Any, Any]:
+    def __call__(self, row: dict[Any, Any], hint: str | None) -> dict[Any, Any]:
         fitted = {}
         columns: dict[str, str] = {}
         for column, value in row.items():

@@ -1,12 +1,11 @@
 """A pipe, as a program outside the pipeline holds it."""
 
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from duto import spans
+from duto import clock, spans
 from duto.blobs import with_body
 from duto.brokers.records import Delivery
 from duto.checks import check_number, check_whole
@@ -99,7 +98,7 @@ class Pipe:
         check_whole("limit", limit)
         check_number("wait", wait, zero=True)
         location = self._locator.locate(self.name)
-        until = time.monotonic() + wait
+        until = clock.now() + wait
         iterated: list[Delivery] = []
 
         def arrivals() -> Iterator[Message[Any]]:

@@ -1,11 +1,11 @@
 """Taking messages out of a pipe, under a lease that is renewed while they are held."""
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from duto import clock
 from duto.blobs import names_in
 from duto.brokers.interface import Queue
 from duto.brokers.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement
@@ -31,7 +31,7 @@ class Receiver:
 
     def take(self, limit: int, until: float) -> list[Delivery]:
         """Up to a page, as soon as there is any. Empty once the monotonic clock passes `until`."""
-        pipe, began = self._location.pipe, time.monotonic()
+        pipe, began = self._location.pipe, clock.now()
         while True:
             reply = self._exchange(recover=True, claims=[Claim(pipe, min(limit, PAGE))])
             fresh: list[Delivery] = []
@@ -43,10 +43,10 @@ class Receiver:
                     fresh.append(delivery)
             if dead:
                 self._exchange(settled={pipe: Settlement(dead=dead)})
-            if fresh or (not dead and time.monotonic() >= until):
+            if fresh or (not dead and clock.now() >= until):
                 return fresh
             if not dead:
-                self._wait(began, min(until, time.monotonic() + self._broker.poll_seconds))
+                self._wait(began, min(until, clock.now() + self._broker.poll_seconds))
 
     def remove(self, deliveries: list[Delivery]) -> None:
         if deliveries:
@@ -66,7 +66,7 @@ class Receiver:
             self._broker.exchange(Round(lease=self._lease, number=self._rounds + 1, last=True))
 
     def _wait(self, quiet_since: float, until: float) -> None:
-        while time.monotonic() < until:
+        while clock.now() < until:
             with self._lock:
                 if self._broker.changed():
                     return

@@ -12,7 +12,7 @@ from duto.brokers import traits_of
 from duto.brokers.interface import Feature
 from duto.brokers.records import CLAIM_BYTES
 from duto.checks import check_number
-from duto.codecs import Encoder
+from duto.codecs import Encoder, Raw
 from duto.envelope import Envelope, Outgoing, new_id
 from duto.errors import DutoError, PipeFull, UsageError
 from duto.message import Message, apply_settings
@@ -55,7 +55,9 @@ class Sender:
         own = item if isinstance(item, Message) else None
         if own is not None and own.id:
             replace(own, id="")  # Checks a changed copy of a delivered message.
-        output = Outgoing(pipe, Envelope(id, id, *self._encode(own.body if own else item)))
+        body = own.body if own else item
+        hint = body.hint if isinstance(body, Raw) else None
+        output = Outgoing(pipe, Envelope(id, id, *self._encode(body), hint=hint))
         if self._has_spans:
             spans.carry(output.envelope)
         for message in (settings, own):

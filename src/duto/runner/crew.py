@@ -2,9 +2,9 @@
 
 import logging
 import math
-import time
 from typing import Protocol
 
+from duto import clock
 from duto.errors import UsageError
 from duto.loading import CodeError
 from duto.plan import FilterSpec
@@ -201,7 +201,7 @@ class Crew:
     def _blame(self, errand: Errand, error: str, start: float, suspects: int) -> None:
         running = 1 if self._spec.is_serial else len(errand.deliveries)
         verdict = Verdict.RETRY if suspects == running == 1 else Verdict.RUN_ALONE
-        outcome = Outcome([], time.monotonic() - start, Failure(verdict, error))
+        outcome = Outcome([], clock.now() - start, Failure(verdict, error))
         self._dispatcher.record(errand, [outcome] * running, 0)
 
     def _start_failed(self, error: str, *, is_usage: bool = False) -> None:
@@ -210,4 +210,4 @@ class Crew:
         if not self.has_started or (self._failed_starts >= MAX_FAILED_STARTS and not self.serving):
             raise UsageError(error) if is_usage else CodeError(text)
         log.error("%s\nTrying again shortly.", printable(text))
-        self._hire_at = time.monotonic() + min(0.1 * 2**self._failed_starts, 60)
+        self._hire_at = clock.now() + min(0.1 * 2**self._failed_starts, 60)

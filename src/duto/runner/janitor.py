@@ -1,10 +1,10 @@
 """Deleting blobs, in a thread of its own so that slow storage delays no commit."""
 
 import logging
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from duto import clock
 from duto.blobs import shelf_of
 from duto.blobs.sweeping import sweep
 from duto.brokers import open_broker
@@ -24,7 +24,7 @@ class Janitor:
             if (shelf := shelf_of(pipe, plan.url_of(pipe), plan.pipes[pipe]))
         }
         self._thread = ThreadPoolExecutor(1, "duto-blobs")
-        self._swept_at = time.monotonic()
+        self._swept_at = clock.now()
 
     def keeps(self, pipe: str) -> bool:
         return pipe in self._shelves
@@ -38,7 +38,7 @@ class Janitor:
             self.sweep()
 
     def sweep(self) -> None:
-        self._swept_at = time.monotonic()
+        self._swept_at = clock.now()
         for pipe in self._shelves:
             self._thread.submit(self._sweep, pipe)
 

@@ -1,11 +1,11 @@
 """Entering one filter's outcomes in the coming commits."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 
+from duto import clock
 from duto.blobs import names_in
 from duto.brokers.records import Death, Delivery, Lease, Parcel, PutBack, Tally
 from duto.envelope import Outgoing, pack
@@ -50,7 +50,7 @@ class Ledger:
         self._is_first = True
         self._has_shown_traceback = False
         self._log_allowance = float(LOGGED_AT_ONCE)
-        self._logged_at = time.monotonic()
+        self._logged_at = clock.now()
         self._unlogged = 0
 
     def record(
@@ -172,7 +172,7 @@ class Ledger:
 
     def _log(self, level: int, delivery: Delivery, what: str, error: str, traceback: str) -> None:
         """The first failures at once, then one now and then, so that a flood stays readable."""
-        now = time.monotonic()
+        now = clock.now()
         earned = (now - self._logged_at) / LOG_SECONDS
         self._log_allowance = min(self._log_allowance + earned, LOGGED_AT_ONCE)
         self._logged_at = now

@@ -5,13 +5,13 @@ import math
 import random
 import socket
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from duto import clock
 from duto.brokers import open_broker, redact
 from duto.brokers.interface import Queue
 from duto.brokers.waiting import doze
@@ -64,7 +64,7 @@ class Line:
                     self._persist(*self._jobs.popleft())
                     continue
                 if self.broker.changed():
-                    changed_at = time.monotonic()
+                    changed_at = clock.now()
                     self._mailbox.post(self._on_hint)
                 doze(self.broker, changed_at, math.inf, self._bell)
                 with suppress(BlockingIOError):
@@ -76,21 +76,21 @@ class Line:
             self._bell.close()
 
     def _persist(self, job: Callable[[Queue], T], then: Callable[[T], None]) -> None:
-        began, said_at, pause = time.monotonic(), 0.0, 0.05
+        began, said_at, pause = clock.now(), 0.0, 0.05
         while True:
             try:
                 result = job(self.broker)
                 break
             except BrokerUnavailable as error:
-                if not self.is_down or time.monotonic() - said_at > REMINDER_SECONDS:
+                if not self.is_down or clock.now() - said_at > REMINDER_SECONDS:
                     log.warning("%s Waiting for it, at no cost in attempts.", error)
-                    self.is_down, said_at = True, time.monotonic()
+                    self.is_down, said_at = True, clock.now()
                 if self._closing.wait(pause * random.uniform(0.5, 1)):
                     return
                 pause = min(2 * pause, MAX_RETRY_SECONDS)
         if self.is_down:
             self.is_down = False
-            log.info("%s answers again, after %s.", self.name, duration(time.monotonic() - began))
+            log.info("%s answers again, after %s.", self.name, duration(clock.now() - began))
         self._mailbox.post(partial(then, result))
 
 

@@ -2,12 +2,11 @@
 
 import logging
 import math
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
 
-from duto import history
+from duto import clock, history
 from duto.brokers.interface import Queue
 from duto.brokers.records import (
     Claim,
@@ -89,7 +88,7 @@ class Link:
 
     def clock(self) -> float:
         """The broker's, as near as the last reply tells."""
-        return self.now + time.monotonic() - self._replied_at
+        return self.now + clock.now() - self._replied_at
 
     def hint(self) -> None:
         self._is_hinted = True
@@ -121,7 +120,7 @@ class Link:
     def close(self) -> None:
         """Make the next round the last."""
         self._is_closing = True
-        self.advance(time.monotonic())
+        self.advance(clock.now())
 
     def advance(self, now: float) -> None:
         """Start a round, if there is a reason to."""
@@ -207,7 +206,7 @@ class Link:
         self.line.call(commit, finish)
 
     def _take(self, round: Round, reply: Reply) -> None:
-        now = time.monotonic()
+        now = clock.now()
         if reply.now - self.now > self._lease_seconds * 0.6:
             self._in_contact_since = now
         self.now, self._replied_at = reply.now, now

@@ -3,12 +3,11 @@
 import math
 import selectors
 import signal
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from duto import system
+from duto import clock, system
 from duto.brokers.records import Delivery, Lease
 from duto.runner.mailbox import Mailbox
 from duto.system.channel import start_child
@@ -77,12 +76,12 @@ class WorkerProcess:
                 messages += more
         except EOFError:
             self._hang_up()
-            self.stop_by = min(self.stop_by, time.monotonic() + CLOSE_SECONDS)
+            self.stop_by = min(self.stop_by, clock.now() + CLOSE_SECONDS)
         return messages
 
     def stop(self) -> None:
         if self.stop_by == math.inf:
-            self.stop_by = time.monotonic() + CLOSE_SECONDS
+            self.stop_by = clock.now() + CLOSE_SECONDS
             self.send(Stop())
 
     def kill(self) -> None:

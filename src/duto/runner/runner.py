@@ -5,7 +5,6 @@ import math
 import os
 import socket
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from duto import clock
 from duto.brokers.interface import Store
 from duto.brokers.records import Depth
 from duto.catalog import RunnerNote
@@ -73,7 +73,7 @@ class Runner:
         self._has_leases = False
         self._is_looking_around = False
         self._is_surveying = False
-        self._turned_at = self._supervised_at = self._surveyed_at = time.monotonic()
+        self._turned_at = self._supervised_at = self._surveyed_at = clock.now()
 
     def request_stop(self) -> None:
         """Safe in any thread or signal handler. The second request does not wait for calls."""
@@ -155,7 +155,7 @@ class Runner:
     def _serve(self) -> None:
         has_snapshots = len(self._links) == 1 and isinstance(self._home.line.broker, Store)
         drain = Drain(self._plan, set(self._stations), has_snapshots=has_snapshots)
-        sampled_at = self._surveyed_at = time.monotonic()
+        sampled_at = self._surveyed_at = clock.now()
         while not (self._stop_requests or self._is_drained):
             now = self._turn()
             is_idle = not any(s.held or s.ledger.forwarding for s in self._stations.values())
@@ -178,7 +178,7 @@ class Runner:
                 self._update_notes()
                 self._look_around()
                 self._janitor.sweep_if_due(now)
-        self._scaling.step(time.monotonic(), last=True)
+        self._scaling.step(clock.now(), last=True)
         if self._is_drained:
             self._janitor.sweep()
 
@@ -222,13 +222,13 @@ class Runner:
             not s.held and len(s.crew.serving) == len(s.crew.workers) == s.crew.target
             for s in stations
         )
-        now = time.monotonic()
+        now = clock.now()
         soonest = min(
             (s.wake_at for s in stations if s.wake_at > self._turned_at), default=math.inf
         )
         longest = IDLE_SECONDS if is_settled and not self._options.drain else SUPERVISE_SECONDS
         handlers = self._mailbox.wait(max(0.0, min(longest, soonest - now)))
-        now = time.monotonic()
+        now = clock.now()
         for station in stations:
             station.pass_time(now - self._turned_at if station.is_open else 0.0)
         self._turned_at = now
@@ -238,7 +238,7 @@ class Runner:
             self._supervised_at = now
             for station in stations:
                 station.crew.supervise(now)
-        now = time.monotonic()
+        now = clock.now()
         for station in stations:
             station.dispatch(now)
         if self._has_leases:
@@ -258,7 +258,7 @@ class Runner:
         for station in stations:
             station.is_open, station.crew.target = False, 0
         is_orderly = sys.exception() is None
-        by = time.monotonic() + (self._options.grace if is_orderly else 0)
+        by = clock.now() + (self._options.grace if is_orderly else 0)
         if is_orderly and any(station.held for station in stations):
             log.info(
                 "Stopping: running calls have %g s to finish. Signal again to hand them back now.",
@@ -276,7 +276,7 @@ class Runner:
 
     def _hand_back(self, grace_ends: float) -> bool:
         links = self._links.values()
-        began = time.monotonic()
+        began = clock.now()
         while not all(link.is_closed for link in links):
             now = self._turn()
             patience = max(began + HAND_BACK_SECONDS, grace_ends if self._stop_requests < 2 else 0)

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 
+from duto import clock
 from duto.brokers.records import Entry
 from duto.constraint.allocator import Allocator
 from duto.constraint.samples import JOURNAL, Sample
@@ -45,7 +46,7 @@ class Scaling:
         self.begin()
 
     def begin(self) -> None:
-        self._since = time.monotonic()
+        self._since = clock.now()
         self._idle_cpu = resources.idle_cpu_seconds()
         self._own_cpu = time.process_time()
 

@@ -1,12 +1,12 @@
 """One filter in a runner: how much to claim for it, and which worker gets what."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 
+from duto import clock
 from duto.brokers.records import CLAIM_BYTES, Claim, Delivery, Depth, Reply
 from duto.constraint.samples import Activity, FilterSample
 from duto.plan import FilterSpec
@@ -80,7 +80,7 @@ class Station:
         )
 
     def accept(self, claim: Claim, claimed: list[Delivery], reply: Reply) -> None:
-        now = time.monotonic()
+        now = clock.now()
         if not self._waiting:
             self._waiting_since = now
         envelopes = [delivery.envelope for delivery in claimed]
@@ -246,13 +246,13 @@ class Station:
 
     def close(self, errand: Errand) -> None:
         self._requeue(errand, errand.recorded)
-        overhead = time.monotonic() - errand.sent_at - errand.recorded_seconds
+        overhead = clock.now() - errand.sent_at - errand.recorded_seconds
         self._meter.move_to_broker(max(0.0, overhead) if errand.recorded else 0.0)
 
     def _requeue(self, errand: Errand, keep: int) -> None:
         if errand.deliveries[keep:] and errand.lease is self.ledger.source.lease:
             self._waiting.extendleft(reversed(errand.deliveries[keep:]))
-            self._waiting_since = time.monotonic()
+            self._waiting_since = clock.now()
         del errand.deliveries[keep:]
 
     # Measuring

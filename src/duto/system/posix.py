@@ -19,7 +19,7 @@ def launch(
     """Start a child that shares a socket and some memory, out of the terminal's reach."""
     with (
         open(os.memfd_create("duto"), "rb+")  # noqa: PTH123 - a descriptor, not a path.
-        if sys.platform == "linux"
+        if hasattr(os, "memfd_create")
         else tempfile.TemporaryFile()
     ) as backing:
         backing.truncate(shared_bytes)

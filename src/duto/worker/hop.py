@@ -61,8 +61,7 @@ def _too_much() -> str:
 class Hop:
     def __init__(self, plan: Plan, spec: FilterSpec, code: Any) -> None:
         self.spec = spec
-        of_format = plan.pipes[spec.of].format if spec.of else None
-        self._signature = Signature(spec, code, plan.pipes[spec.pipe].format, of_format)
+        self._signature = Signature.in_plan(plan, spec, code)
         self._router = Router(plan, spec)
         self._instance: Any = code() if isinstance(code, type) else None
         self._function = code if self._instance is None else self._instance.process
@@ -135,7 +134,7 @@ class Hop:
         try:
             if envelope.blob is not None:
                 envelope = self._router.with_body(envelope)
-            body = parameter.decode(envelope.body, envelope.content_type)
+            body = parameter.decode(envelope.body, envelope.content_type, envelope.hint)
         except (BodyError, MissingBlob) as error:
             raise _Refused(error) from None
         return delivered(envelope, body, delivery.attempts + 1) if parameter.wants_message else body

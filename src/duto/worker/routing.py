@@ -119,6 +119,7 @@ class Router:
             key=source.key,
             headers=source.headers,
             original=source.id,
+            hint=source.hint,
         )
 
     def _chosen(self, names: list[str]) -> tuple[str, ...]:

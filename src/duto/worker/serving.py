@@ -3,11 +3,11 @@
 import inspect
 import os
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from duto import clock
 from duto.brokers.records import Delivery
 from duto.system.channel import Channel
 from duto.worker.hop import Hop, pack_outcome
@@ -59,7 +59,7 @@ def serve(caller: Caller, channel: Channel, slate: Slate) -> None:
             channel.send(_run_serially(lot, call, slate))
     elif spec.concurrency == 1:
         for lot in _lots(channel):
-            channel.send(_timed(lot, time.monotonic(), caller.call(lot.deliveries)))
+            channel.send(_timed(lot, clock.now(), caller.call(lot.deliveries)))
     elif spec.is_async:
         caller.run(_serve_in_tasks(caller.hop, channel))
     else:
@@ -73,17 +73,17 @@ def _lots(channel: Channel) -> Iterator[Lot]:
 
 def _run_serially(lot: Lot, call: Callable[[Delivery], Outcome], slate: Slate) -> Finished:
     started_at, progress, outcomes = slate.call_started_at, slate.progress, slate.outcomes
-    clock, room = time.monotonic, len(outcomes)
+    now, room = clock.now, len(outcomes)
     count = used = 0
     for delivery in lot.deliveries:
         # The clock is read after the progress is marked. So past the deadline the runner can take
         # back all but the marked call, with no lock.
-        start = clock()
+        start = now()
         if count and start > lot.deadline:
             break
         started_at[0] = start
         outcome = call(delivery)
-        outcome.took = clock() - start
+        outcome.took = now() - start
         packed = pack_outcome(outcome)
         end = used + len(packed)
         if end > room:
@@ -96,7 +96,7 @@ def _run_serially(lot: Lot, call: Callable[[Delivery], Outcome], slate: Slate) -
 
 
 def _timed(lot: Lot, start: float, outcomes: list[Outcome]) -> Finished:
-    took = time.monotonic() - start
+    took = clock.now() - start
     for outcome in outcomes:
         outcome.took = took
     return Finished(lot.number, len(outcomes), b"".join(map(pack_outcome, outcomes)))
@@ -117,7 +117,7 @@ def _serve_in_threads(hop: Hop, channel: Channel) -> None:
     sending = threading.Lock()
 
     def run(lot: Lot) -> None:
-        finished = _timed(lot, time.monotonic(), hop.call(lot.deliveries))
+        finished = _timed(lot, clock.now(), hop.call(lot.deliveries))
         with sending:
             channel.send(finished)
 
@@ -137,7 +137,7 @@ async def _serve_in_tasks(hop: Hop, channel: Channel) -> None:
         unsent.clear()
 
     async def run(lot: Lot) -> None:
-        finished = _timed(lot, time.monotonic(), await hop.call_async(lot.deliveries))
+        finished = _timed(lot, clock.now(), await hop.call_async(lot.deliveries))
         if not unsent:
             loop.call_soon(flush)
         unsent.append(finished)
