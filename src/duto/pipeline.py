@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from duto import loading
+from duto.blobs import location_of
 from duto.checks import check_pipe_name
 from duto.declaring import Declarations, FilterOptions
 from duto.errors import UsageError
@@ -40,7 +40,7 @@ class Pipeline:
         if not isinstance(url, str | None):
             raise UsageError(f'url must be text such as "sqlite:///duto.db", not {url!r:.100}.')
         self._declared = Declarations()
-        self._locator = Locator(name, url, self._declared.pipes, blobs=_blobs_url(blobs))
+        self._locator = Locator(name, url, self._declared.pipes, blobs=location_of(blobs))
 
     def filter(self, pipe: str, **options: Unpack[FilterOptions]) -> Callable[[Code], Code]:
         """Register a function or class as the reader of `pipe`, and return it unchanged."""
@@ -128,14 +128,6 @@ class Pipeline:
             name: loading.locate(code, self, name) for name, code in self._declared.code.items()
         }
         return plan
-
-
-def _blobs_url(blobs: str | PathLike[str] | None) -> str | None:
-    if blobs is None or (isinstance(blobs, str) and "://" in blobs):
-        return blobs
-    if not isinstance(blobs, str | PathLike) or not blobs:
-        raise UsageError(f"blobs must be a folder or an fsspec URL, not {blobs!r:.100}.")
-    return f"file://{Path(blobs).expanduser().absolute().as_posix()}"
 
 
 def _names(only: str | Sequence[str]) -> list[str]:
