@@ -60,23 +60,32 @@ class RowFitter:
             return cls([_field(*field) for field in pydantic_fields(record.cls)])
         return None
 
-    def __call__(self, row: dict[Any, Any], hint: str | None) -> dict[Any, Any]:
-        fitted = {}
+    def names(self, row: dict[Any, Any]) -> dict[Any, Any]:
+        """The row with its columns named as the fields are. It may be the same dict."""
+        if row.keys() <= self._exact.keys():
+            return row
+        named = {}
         columns: dict[str, str] = {}
         for column, value in row.items():
-            field = self._exact.get(column)
-            if field is None:
-                field = self._loose.get(folded(str(column)))
-                if field is None or field.name in row:
-                    fitted[column] = value
-                    continue
-                if (rival := columns.setdefault(field.name, column)) != column:
-                    raise msgspec.ValidationError(
-                        f"both {rival!r} and {column!r} could be `{field.name}`; rename one"
-                    )
-            if not field.is_text and isinstance(value, str) and not (value := value.strip()):
+            field = None if column in self._exact else self._loose.get(folded(str(column)))
+            if field is None or field.name in row:
+                named[column] = value
+            elif (rival := columns.setdefault(field.name, column)) != column:
+                raise msgspec.ValidationError(
+                    f"both {rival!r} and {column!r} could be `{field.name}`; rename one"
+                )
+            else:
+                named[field.name] = value
+        return named
+
+    def __call__(self, row: dict[Any, Any], hint: str | None) -> dict[Any, Any]:
+        fitted = {}
+        for name, value in self.names(row).items():
+            field = self._exact.get(name)
+            is_cell = field is not None and not field.is_text and isinstance(value, str)
+            if field is not None and is_cell and not (value := value.strip()):
                 if field.needs_none:
-                    fitted[field.name] = None
-                continue
-            fitted[field.name] = value
+                    fitted[name] = None
+            else:
+                fitted[name] = value
         return fitted
