@@ -27,6 +27,8 @@ class Failure(Struct, array_like=True):
     error: str
     traceback: str = ""
     delay: float = 0.0
+    kind: str = ""
+    """The exception's qualified class name, or "timeout". Empty if nothing was raised."""
 
 
 def after_failure(spec: FilterSpec, delivery: Delivery, failure: Failure) -> PutBack | Death:

@@ -184,7 +184,7 @@ class Crew:
                 if timed_out.get(number) == start:
                     # An async call that will not be cancelled may be the victim of another.
                     suspects = len(worker.errands) if self._spec.is_async else 1
-                    self._blame(errand, timeout_error(self._spec), start, suspects)
+                    self._blame(errand, timeout_error(self._spec), start, suspects, "timeout")
             elif start and not is_blameless:
                 self._blame(errand, death, start, suspects=len(worker.errands))
             self._dispatcher.close(errand)
@@ -198,10 +198,12 @@ class Crew:
         else:
             self._start_failed(f"Its process ended while loading ({worker.how_it_ended()}).")
 
-    def _blame(self, errand: Errand, error: str, start: float, suspects: int) -> None:
+    def _blame(
+        self, errand: Errand, error: str, start: float, suspects: int, kind: str = ""
+    ) -> None:
         running = 1 if self._spec.is_serial else len(errand.deliveries)
         verdict = Verdict.RETRY if suspects == running == 1 else Verdict.RUN_ALONE
-        outcome = Outcome([], clock.now() - start, Failure(verdict, error))
+        outcome = Outcome([], clock.now() - start, Failure(verdict, error, kind=kind))
         self._dispatcher.record(errand, [outcome] * running, 0)
 
     def _start_failed(self, error: str, *, is_usage: bool = False) -> None:

@@ -155,7 +155,9 @@ class Hop:
         if isinstance(error, Defer):
             return Outcome([], failure=Failure(Verdict.DEFER, "Deferred", delay=error.seconds))
         if isinstance(error, _TimedOut):
-            return Outcome([], failure=Failure(Verdict.RETRY, timeout_error(self.spec)))
+            return Outcome(
+                [], failure=Failure(Verdict.RETRY, timeout_error(self.spec), kind="timeout")
+            )
         if isinstance(error, _Refused):
             text, trace = str(error), ""
         elif isinstance(error, Reject):
@@ -165,7 +167,15 @@ class Hop:
             trace = user_traceback(error)
         verdict = Verdict.REJECT if isinstance(error, Reject | _Refused) else Verdict.RETRY
         texts = storable(text, MAX_ERROR_CHARACTERS), storable(trace, MAX_TRACEBACK_CHARACTERS)
-        return Outcome([], failure=Failure(verdict, *texts))
+        return Outcome([], failure=Failure(verdict, *texts, kind=_kind(error)))
+
+
+def _kind(error: BaseException) -> str:
+    if isinstance(error, _Refused):
+        cause = error.args[0]
+        return _kind(cause) if isinstance(cause, BaseException) else ""
+    name = f"{type(error).__module__}.{type(error).__qualname__}"
+    return storable(name.removeprefix("builtins."), MAX_ERROR_CHARACTERS)
 
 
 def _route(router: Router, source: Envelope, value: Any, outputs: list[Outgoing]) -> None:
