@@ -79,7 +79,7 @@ class RowFitter:
         return named
 
     def __call__(self, row: dict[Any, Any], hint: str | None) -> dict[Any, Any]:
-        fitted = {}
+        fitted: dict[Any, Any] = {}
         for name, value in self.names(row).items():
             field = self._exact.get(name)
             is_cell = field is not None and not field.is_text and isinstance(value, str)
