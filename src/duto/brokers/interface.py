@@ -17,6 +17,7 @@ from duto.brokers.records import (
     Parcel,
     Reply,
     Round,
+    Space,
     Tally,
 )
 from duto.envelope import MAX_BODY_BYTES, Envelope, Outgoing
@@ -146,6 +147,10 @@ class Queue(ABC):
         if Feature.ATOMIC_HOP in self.features:
             return ""
         return f"On {self.title} a hop is at least once: a crash may repeat one."
+
+    def space(self) -> Space:
+        """A caller that is told of a limit must keep to it: its rounds are no longer refused."""
+        return Space()
 
     def warnings(self) -> list[str]:
         """Settings of this server or file that put messages at risk, each with its remedy."""

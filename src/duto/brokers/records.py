@@ -1,11 +1,21 @@
 """What goes to a broker and what comes back."""
 
+import math
+
 from msgspec import Struct, field
 
 from duto.envelope import MIB, Envelope, Outgoing
 
 CLAIM_BYTES = 8 * MIB
 """A claim or a page of messages ends with the message that takes it past this size."""
+MAX_GROWTH = 2
+"""A hop that adds over this many times what it removes must wait for a full broker."""
+_OVERHEAD_BYTES = 300
+
+
+def stored_bytes(envelopes: list[Envelope]) -> int:
+    """About what these messages take in a broker."""
+    return sum([len(envelope.body) for envelope in envelopes]) + _OVERHEAD_BYTES * len(envelopes)
 
 
 class Lease(Struct, frozen=True):
@@ -135,6 +145,15 @@ class Reply(Struct, kw_only=True):
     depths: dict[str, Depth] = {}
     ready_in: dict[str, float] = {}
     """For a claim that came up short: seconds until a delay ends or the rate allows more."""
+
+
+class Space(Struct):
+    """How much more a broker can hold."""
+
+    free_bytes: float = math.inf
+    """Infinite if it has no limit, or does not tell."""
+    shortage: str | None = None
+    """If little or none is left: the cause and the remedy."""
 
 
 class Parcel(Struct):

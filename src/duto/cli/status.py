@@ -61,7 +61,7 @@ def _watch_in_place(look: Callable[[], str]) -> None:
 
 def _lines(found: Status) -> Iterator[str]:
     if not (found.pipes or found.filters):
-        yield "No pipes yet."
+        yield from ["No pipes yet.", *map(printable, found.shortages)]
         return
     rows = [
         [name, *(f"{n:,}" for n in (pipe.ready, pipe.delayed, pipe.in_flight, pipe.dead))]
@@ -92,6 +92,7 @@ def _cells(entry: FilterStatus) -> list[str]:
 
 
 def _remarks(found: Status) -> Iterator[str]:
+    yield from found.shortages
     if found.constraint:
         yield f"* {found.constraint} is the constraint; `duto explain` says why."
     if found.seconds_left:

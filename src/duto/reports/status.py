@@ -70,6 +70,8 @@ class Status(Struct, kw_only=True):
     """Pipes that were not counted, with the broker that has them."""
     constraint: str | None = None
     seconds_left: float | None = None
+    shortages: list[str] = []
+    """For each broker that is full, or nearly: the cause and the remedy."""
 
 
 def read_status(
@@ -87,9 +89,12 @@ def read_status(
     elsewhere = {pipe: o.url for pipe, o in options.items() if o.url and pipe not in own}
     urls = {pipe: o.url or locator.url for pipe, o in options.items() if pipe not in elsewhere}
     depths: dict[str, Depth] = {}
-    for url in {locator.url, *urls.values()}:
+    shortages = []
+    for url in dict.fromkeys([locator.url, *urls.values()]):
         here = [pipe for pipe in urls if urls[pipe] == url]
         depths |= locator.connections.call(url, partial(_depths, here))
+        if shortage := locator.connections.call(url, lambda broker: broker.space().shortage):
+            shortages.append(shortage)
 
     runners, tallies = locator.call(live_runners), locator.call(_tallies)
     run = locator.call(latest_run)
@@ -99,6 +104,7 @@ def read_status(
         filters={},
         runners=None if tallies is None else len(runners),
         elsewhere=elsewhere,
+        shortages=shortages,
     )
     for spec in topology.in_flow_order():
         tally = (tallies or {}).get(spec.pipe, Tally())

@@ -1,13 +1,21 @@
-"""How many messages a filter may claim without overfilling its output pipes."""
+"""How much work a filter may take on without overfilling its output pipes, or their broker.
+
+Claims follow an estimate of the fan-out, and a claim that proves too large is put back. The bound
+on overshoot comes from `startable`, which trusts no estimate.
+"""
 
 import math
 from collections.abc import Mapping
 
+from duto.envelope import MIB
 from duto.plan import Plan
-from duto.runner.station import Station
+from duto.runner.station import Room, Station
 from duto.topology import Topology
 
 LEAST_FAN_OUT = 0.01
+OVERDRAFT_BYTES = MIB
+"""What a filter may add to a full broker once its last outputs are gone. Without it, a broker that
+is full of that filter's input could never be emptied."""
 
 
 class BackPressure:
@@ -19,17 +27,52 @@ class BackPressure:
         self._stations = stations
         self._feeders = {pipe: topology.feeders(pipe) for pipe in plan.pipes}
 
-    def room(self, station: Station) -> tuple[float, str | None]:
-        """The most to claim, and the pipe that decides it."""
-        least: tuple[float, str | None] = (math.inf, None)
+    def claimable(self, station: Station) -> Room:
+        least = Room(max(0, self._affordable(station) - station.held))
         for pipe in self.guards[station.spec.pipe]:
-            share = station.ledger.destination.room(pipe) / self.runners.get(station.spec.pipe, 1)
             # Messages already claimed will want their part of it.
-            for feeder in self._feeders[pipe]:
-                if (local := self._stations.get(feeder.pipe)) is not None:
-                    share -= local.held * local.ledger.fan_out[pipe]
+            wanted = sum(local.held * local.ledger.fan_out[pipe] for local in self._local(pipe))
+            share = self._share(station, pipe) - wanted
             fan_out = max(station.ledger.fan_out[pipe], LEAST_FAN_OUT)
             room = math.ceil(share / fan_out - 1e-6) if share > 0 else 0
-            if room < least[0]:
-                least = (room, pipe)
+            if room < least.messages:
+                least = Room(room, pipe)
         return least
+
+    def startable(self, station: Station) -> Room:
+        """The most to hand a worker at once. While it is not 0, any one call may start."""
+        affordable, guards = self._affordable(station), self.guards[station.spec.pipe]
+        if affordable == math.inf and not guards:
+            return Room(math.inf)
+        # Outputs that wait for a round are not counted yet.
+        if not affordable or station.ledger.destination.overflow:
+            return Room(0)
+        least = Room(max(1, affordable - station.running))
+        for pipe in guards:
+            if (share := self._share(station, pipe)) <= 0:
+                return Room(0, pipe)
+            # Each message under way keeps one place.
+            room = max(1, int(share) - sum(local.running for local in self._local(pipe)))
+            if room < least.messages:
+                least = Room(room, pipe)
+        return least
+
+    def _share(self, station: Station, pipe: str) -> float:
+        return station.ledger.destination.room(pipe) / self.runners.get(station.spec.pipe, 1)
+
+    def _local(self, pipe: str) -> list[Station]:
+        return [self._stations[f.pipe] for f in self._feeders[pipe] if f.pipe in self._stations]
+
+    def _affordable(self, station: Station) -> float:
+        """How many inputs the broker has the space to take the outputs of."""
+        link, growth = station.ledger.destination, station.ledger.growth
+        free = link.headroom.free
+        if free == math.inf or not station.spec.to:
+            return math.inf
+        if not growth.is_known:
+            return math.inf if free > 0 else 1
+        if not (each := growth.bytes_each):
+            return math.inf
+        if free <= 0:
+            free = 0 if any(link.load(pipe) > 0 for pipe in growth.main_pipes) else OVERDRAFT_BYTES
+        return math.ceil(free / each / self.runners.get(station.spec.pipe, 1))

@@ -1,6 +1,7 @@
 """Entering one filter's outcomes in the coming commits."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -13,6 +14,7 @@ from duto.history import Ending
 from duto.plan import FilterSpec, Plan
 from duto.policy import Failure, Verdict, after_failure
 from duto.runner.chronicle import Chronicle
+from duto.runner.headroom import Growth
 from duto.runner.janitor import Janitor
 from duto.runner.link import ROUND_BYTES, Link
 from duto.runner.meter import Meter
@@ -40,12 +42,18 @@ class Ledger:
         """Inputs whose outputs are on their way to another broker."""
         self.fan_out = dict.fromkeys(spec.to, 1.0)
         """Recent outputs per input."""
+        self.growth = Growth(spec.to, removes_input=self.destination is self.source)
         self._spec = spec
         self._home = links[plan.url]
         self._meter = meter
         self._janitor = janitor
         self._groups_opened = sum(other.of == spec.pipe for other in plan.filters)
         """By each hop. The messages that will call their joins are among its outputs."""
+        self._joins_with_capacity = [
+            other.pipe
+            for other in plan.filters
+            if other.of and other.pipe in spec.to and plan.pipes[other.pipe].capacity
+        ]
         self._chronicle = Chronicle(spec, self._home)
         self._is_first = True
         self._has_shown_traceback = False
@@ -73,6 +81,7 @@ class Ledger:
                 self._succeed([delivery], [outcome], len(pack(outcome)))
         else:
             enter = partial(self._enter, done, successes, self.source.lease)
+            self.destination.headroom.gathered += size
             self.destination.when_room(size, enter)
 
     def _enter(self, done: list[Delivery], successes: list[Outcome], lease: Lease) -> None:
@@ -82,6 +91,12 @@ class Ledger:
         given = [outcome.outputs for outcome in successes]
         outputs = [output for outputs in given for output in outputs]
         self._count(given, outputs)
+        if self._spec.to and self.destination.headroom.free < math.inf:
+            self.growth.observe(done, outputs)
+        for join in self._joins_with_capacity:
+            # Until the broker has counted, each of these groups may have become a call of the join.
+            groups = {m.group for d in done for m in d.envelope.groups or () if m.join == join}
+            self.destination.change_load(join, len(groups))
         if self.destination is self.source or not outputs:
             self.source.next.outputs += outputs
             self._finish(done)

@@ -22,6 +22,7 @@ from duto.brokers.records import (
 from duto.envelope import MIB, new_id, pack
 from duto.errors import LeaseLost
 from duto.history import Passage
+from duto.runner.headroom import Headroom
 from duto.runner.line import Line
 from duto.runner.mailbox import Mailbox
 
@@ -49,6 +50,9 @@ class Link:
         self.line = Line(url, mailbox, self.hint)
         self.readers: dict[str, Reader] = {}
         self.capacities: dict[str, int] = {}
+        self.fed: set[str] = set()
+        """The output pipes of the runner's filters, which are counted while the broker is full."""
+        self.headroom = Headroom()
         self.depths: dict[str, Depth] = {}
         self.survey: dict[str, int] = {}
         """Pipes to count in a coming round. Emptied once they have been."""
@@ -113,9 +117,12 @@ class Link:
     def change_load(self, pipe: str, change: int) -> None:
         self._load_changes[pipe] += change
 
+    def load(self, pipe: str) -> float:
+        """What a pipe holds once the next round commits. Infinite, until it is counted."""
+        return self._loads.get(pipe, math.inf) + self._load_changes[pipe]
+
     def room(self, pipe: str) -> float:
-        """What is left of a capacity once the next round commits. None, until it is counted."""
-        return self.capacities[pipe] - self._loads.get(pipe, math.inf) - self._load_changes[pipe]
+        return self.capacities[pipe] - self.load(pipe)
 
     def close(self) -> None:
         """Make the next round the last."""
@@ -155,7 +162,8 @@ class Link:
         round.last = self._is_closing
         self.is_committing = self.has_unsent
         round.claims = [claim for reader in self.readers.values() if (claim := reader.claim())]
-        round.watch = {pipe: capacity + MAX_CLAIM for pipe, capacity in self.capacities.items()}
+        counted = {*self.capacities, *(self.fed if self.headroom.free <= 0 else ())}
+        round.watch = {pipe: self.capacities.get(pipe, 0) + MAX_CLAIM for pipe in counted}
         for pipe, limit in self.survey.items():
             round.watch[pipe] = max(limit, round.watch.get(pipe, 0))
         if self.note != self._sent_note:
@@ -175,12 +183,14 @@ class Link:
         parcels, self._parcels = self._parcels, []
         after_parcels, self._after_parcels = self._after_parcels, []
         overflow, self.overflow, self._gathered_bytes = self.overflow, [], 0
+        gathered = self.headroom.gathered - sum(size for size, _ in overflow)
         for size, enter in overflow:
             self.when_room(size, enter)
         was_surveying = bool(self.survey)
         self._is_busy, self._is_hinted, self._started_at = True, False, now
 
         def commit(broker: Queue) -> Reply | LeaseLost:
+            self.headroom.measure_if_due(broker)
             if parcels:
                 broker.forward(parcels)
                 parcels.clear()
@@ -192,9 +202,11 @@ class Link:
 
         def finish(reply: Reply | LeaseLost) -> None:
             self._is_busy, self.is_committing, self.is_closed = False, False, round.last
+            self.headroom.committed = gathered
             for action in after_parcels:
                 action()
             if isinstance(reply, Reply):
+                self._loads = {pipe: reply.depths[pipe].load for pipe in counted}
                 self._take(round, reply)
                 for action in after_commit:
                     action()
@@ -212,14 +224,14 @@ class Link:
         self.now, self._replied_at = reply.now, now
         self.round_seconds += (min(now - self._started_at, 1.0) - self.round_seconds) / 4
         self.depths |= reply.depths
-        self._loads = {pipe: reply.depths[pipe].load for pipe in self.capacities}
         for claim in round.claims:
             self.readers[claim.pipe].accept(claim, reply.claimed.get(claim.pipe, []), reply)
 
     def _start_over(self, lost: LeaseLost) -> None:
         log.warning("%s Their results here are discarded; carrying on with a new lease.", lost)
         self._open_lease()
-        self._load_changes.clear()
+        self._loads = {}
+        self._load_changes = Counter(o.pipe for parcel in self._parcels for o in parcel.outputs)
         self._in_contact_since, self.now = math.inf, 0.0
         for reader in self.readers.values():
             reader.forget()

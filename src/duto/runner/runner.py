@@ -116,8 +116,9 @@ class Runner:
         meter = Meter(spec)
         ledger = Ledger(plan, spec, self._links, meter, self._janitor)
         ledger.destination.capacities |= self._back_pressure.guards[spec.pipe]
+        ledger.destination.fed.update(spec.to)
         assignment = Assignment(plan, spec.name, import_path(), self._options.log_format)
-        station = Station(spec, assignment, self._mailbox, ledger, meter, self._back_pressure.room)
+        station = Station(spec, assignment, self._mailbox, ledger, meter, self._back_pressure)
         ledger.source.readers[spec.pipe] = station
         return station
 

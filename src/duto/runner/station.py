@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
+from typing import NamedTuple, Protocol
 
 from duto import clock
 from duto.brokers.records import CLAIM_BYTES, Claim, Delivery, Depth, Reply
@@ -28,6 +28,17 @@ STALE_SECONDS = 0.3
 """Messages that no worker has taken by now go back, for other runners."""
 
 
+class Room(NamedTuple):
+    messages: float
+    pipe: str | None = None
+    """The one whose capacity decides it, if any does."""
+
+
+class Limits(Protocol):
+    def claimable(self, station: "Station") -> Room: ...
+    def startable(self, station: "Station") -> Room: ...
+
+
 class Station:
     def __init__(
         self,
@@ -36,7 +47,7 @@ class Station:
         mailbox: Mailbox,
         ledger: Ledger,
         meter: Meter,
-        room: Callable[["Station"], tuple[float, str | None]],
+        limits: Limits,
     ) -> None:
         self.spec = spec
         self.ledger = ledger
@@ -46,7 +57,7 @@ class Station:
         self.held = 0
         """Claimed messages with no outcome yet."""
         self._meter = meter
-        self._room = room
+        self._limits = limits
         self._waiting: deque[Delivery] = deque()
         self._waiting_since = 0.0
         self._service: float | None = None
@@ -58,6 +69,11 @@ class Station:
         self._full_pipe: str | None = None
         self._busy_slots = self._free_slots = 0
         self._idleness = Activity.STARVED
+
+    @property
+    def running(self) -> int:
+        """Those held that workers have."""
+        return self.held - len(self._waiting)
 
     # Claiming
 
@@ -125,7 +141,7 @@ class Station:
             return 0
         if (wanted := self._shortfall(spare_seconds)) <= 0:
             return 0
-        room, pipe = self._room(self)
+        room, pipe = self._limits.claimable(self)
         if room < wanted:
             self._full_pipe = pipe
         return int(min(wanted, room))
@@ -155,18 +171,26 @@ class Station:
 
     def dispatch(self, now: float) -> None:
         serving = self.crew.serving
+        is_held_up = False
         if self._waiting:
+            room, pipe = self._limits.startable(self)
             if self.is_paused or not self.is_open:
                 self._give_up_waiting()
-            else:
+            elif room:
                 self._hand_out(serving, now)
+            else:
+                is_held_up, self._full_pipe = True, pipe
+                if now - self._waiting_since > STALE_SECONDS:
+                    self._give_up_waiting()
         if self._ready_at < now:
             self._is_dry, self._ready_at = False, math.inf
         self._busy_slots = sum(len(worker.errands) for worker in serving)
         self._free_slots = len(serving) * self.spec.concurrency - self._busy_slots
         if self.is_paused:
             self._idleness = Activity.PAUSED
-        elif self._full_pipe is not None and not (self._is_dry and self._room(self)[0] > 0):
+        elif is_held_up:
+            self._idleness = Activity.BLOCKED if self._full_pipe else Activity.BROKER
+        elif self._full_pipe and not (self._is_dry and self._limits.claimable(self).messages):
             self._idleness = Activity.BLOCKED
         elif self._is_dry or self._waiting:
             self._idleness = Activity.STARVED
@@ -200,7 +224,8 @@ class Station:
         if _runs_alone(waiting[0]):
             return [] if worker.errands else [waiting.popleft()]
         if spec.is_serial:
-            size = int(min(self._lot_size(), fair_share, worker.calls_left))
+            room = self._limits.startable(self).messages
+            size = int(min(self._lot_size(), fair_share, worker.calls_left, room))
             return [waiting.popleft() for _ in range(min(size, len(waiting)))]
         size = spec.batch or 1
         if len(waiting) < size and now < self._waiting_since + spec.batch_wait:
@@ -224,6 +249,7 @@ class Station:
         self.ledger.put_back(self._waiting)
         self.held -= len(self._waiting)
         self._waiting.clear()
+        self._is_dry = False
 
     # What the crew reports
 

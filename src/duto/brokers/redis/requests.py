@@ -5,12 +5,18 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from duto.brokers.records import Claim, Delivery, Lease, Round, Settlement, Tally
+from duto.brokers.records import (
+    MAX_GROWTH,
+    Claim,
+    Delivery,
+    Lease,
+    Round,
+    Settlement,
+    Tally,
+    stored_bytes,
+)
 from duto.brokers.redis.bundles import BUNDLE_BYTES, BUNDLE_MESSAGES, Receipts, bundle
-from duto.envelope import DEFAULT_PRIORITY, Envelope, Membership, Outgoing, pack
-
-_OVERHEAD_BYTES = 300
-"""About what a message takes in the server beside its body."""
+from duto.envelope import DEFAULT_PRIORITY, Membership, Outgoing, pack
 
 
 class Details(Struct, omit_defaults=True, gc=False):
@@ -83,7 +89,9 @@ def batches(messages: Iterable[Outgoing], blobs: list[bytes]) -> list[Batch]:
     return [Batch(pipe, _records(additions, blobs)) for pipe, additions in by_pipe.items()]
 
 
-def exchange(round: Round, blobs: list[bytes], *, confirmed: int, is_repeat: bool) -> Exchange:
+def exchange(
+    round: Round, blobs: list[bytes], *, confirmed: int, is_repeat: bool, journal_bytes: float
+) -> Exchange:
     outputs = batches(round.outputs, blobs)
     if round.note is not None:
         blobs.append(round.note)
@@ -107,7 +115,7 @@ def exchange(round: Round, blobs: list[bytes], *, confirmed: int, is_repeat: boo
                 "journal": entry.journal,
                 "size": len(entry.data),
                 "keep_seconds": entry.keep_seconds,
-                "keep_bytes": entry.keep_bytes,
+                "keep_bytes": min(entry.keep_bytes, journal_bytes),
             }
             for entry in round.entries
         ],
@@ -116,13 +124,10 @@ def exchange(round: Round, blobs: list[bytes], *, confirmed: int, is_repeat: boo
 
 
 def grows(round: Round) -> bool:
-    """Whether a round adds over twice what it removes, so that a full server should refuse it."""
+    """Whether a round adds so much more than it removes that a full server should refuse it."""
     inputs = [e for delivery in _done(round) for e in (delivery.envelope, *(delivery.parts or ()))]
-    return _bytes([output.envelope for output in round.outputs]) > 2 * _bytes(inputs)
-
-
-def _bytes(envelopes: list[Envelope]) -> int:
-    return sum([len(envelope.body) for envelope in envelopes]) + _OVERHEAD_BYTES * len(envelopes)
+    added = stored_bytes([output.envelope for output in round.outputs])
+    return added > MAX_GROWTH * stored_bytes(inputs)
 
 
 def _done(round: Round) -> list[Delivery]:

@@ -1,16 +1,36 @@
-"""Server settings that put messages at risk."""
+"""Server settings that put messages at risk, or limit how many fit."""
 
+import math
 import re
+from typing import NamedTuple
 
 from duto.brokers.redis.client import Client
 
 
+class Memory(NamedTuple):
+    used: int = 0
+    limit: float = math.inf
+
+
+def memory(client: Client) -> Memory:
+    """As the server counts it when it refuses a write. One that evicts any key refuses none."""
+    info = _info(client, "memory")
+    limit = int(info.get("maxmemory", 0))
+    if not limit or info.get("maxmemory_policy", "").startswith("allkeys"):
+        return Memory()
+    return Memory(int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0)), limit)
+
+
 def warnings(client: Client) -> list[str]:
     # Managed servers often refuse CONFIG, so it is asked only for what INFO does not say.
-    report = (client.ask("INFO", "memory", "persistence") or b"").decode(errors="replace")
-    info = dict(re.findall(r"(?m)^(\w+):(\S*)", report))
+    info = _info(client, "memory", "persistence")
     found = [_eviction(info.get("maxmemory_policy")), _persistence(client, info.get("aof_enabled"))]
     return [warning for warning in found if warning is not None]
+
+
+def _info(client: Client, *sections: str) -> dict[str, str]:
+    report = (client.ask("INFO", *sections) or b"").decode(errors="replace")
+    return dict(re.findall(r"(?m)^(\w+):(\S*)", report))
 
 
 def _eviction(policy: str | None) -> str | None:

@@ -1,11 +1,12 @@
 """Redis or Valkey as a store. Each commit is one run of a Lua script."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Literal, NamedTuple
 
 from duto.brokers.interface import Store
-from duto.brokers.records import DeadLetter, Depth, OpenGroups, Parcel, Reply, Round, Tally
+from duto.brokers.records import DeadLetter, Depth, OpenGroups, Parcel, Reply, Round, Space, Tally
 from duto.brokers.redis import requests, settings
 from duto.brokers.redis.address import Address
 from duto.brokers.redis.blobs import to_named
@@ -14,9 +15,12 @@ from duto.brokers.redis.client import Client
 from duto.brokers.redis.listener import Listener
 from duto.brokers.redis.results import Exchanged, Page, Placed, Sent
 from duto.brokers.redis.scripts import Access
-from duto.envelope import Envelope, Outgoing
+from duto.envelope import MIB, Envelope, Outgoing
 
 JOURNAL_PAGE = 100
+JOURNAL_SHARE = 0.1
+"""Of `maxmemory`, for each journal. History alone must not fill a small server."""
+NEARLY_FULL = 0.95
 
 State = Literal["ready", "delayed", "held", "dead"]
 
@@ -37,6 +41,9 @@ class RedisStore(Store):
         self._client = Client(address, create=create)
         self._listener = Listener(address, self._client.name)
         self._progress = _Progress()
+        self._shown = address.shown
+        self._maxmemory = math.inf
+        """As last told to the caller, which then paces itself."""
 
     def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
         if not messages:
@@ -63,16 +70,22 @@ class RedisStore(Store):
             }
             for parcel in parcels
         ]
-        self._client.run(Access.GROW, "forward", request, bool, blobs)
+        access = Access.GROW if self._maxmemory == math.inf else Access.DRAIN
+        self._client.run(access, "forward", request, bool, blobs)
 
     def exchange(self, round: Round) -> Reply:
         before = self._progress if self._progress.lease == round.lease.id else _Progress()
         self._progress = _Progress(round.lease.id, round.number, before.confirmed)
         blobs: list[bytes] = []
         request = requests.exchange(
-            round, blobs, confirmed=before.confirmed, is_repeat=before.tried == round.number
+            round,
+            blobs,
+            confirmed=before.confirmed,
+            is_repeat=before.tried == round.number,
+            journal_bytes=JOURNAL_SHARE * self._maxmemory,
         )
-        access = Access.GROW if requests.grows(round) else Access.DRAIN
+        may_refuse = self._maxmemory == math.inf and requests.grows(round)
+        access = Access.GROW if may_refuse else Access.DRAIN
         self._listener.heard()
         result, pieces = self._client.run(access, "exchange", request, Exchanged, blobs)
         self._progress = self._progress._replace(confirmed=result.confirmed)
@@ -205,6 +218,18 @@ class RedisStore(Store):
     def _read_named(self, command: str, request: object = None) -> dict[str, bytes]:
         sizes, pieces = self._client.run(Access.READ, command, request, list[tuple[str, int]])
         return to_named(pieces, sizes)
+
+    def space(self) -> Space:
+        used, self._maxmemory = settings.memory(self._client)
+        space = Space(self._maxmemory - used)
+        if used >= NEARLY_FULL * self._maxmemory:
+            space.shortage = (
+                f"Redis at {self._shown} is short of memory: it uses {used / MIB:,.1f} MiB, and "
+                f"its maxmemory is {self._maxmemory / MIB:,.1f} MiB. At that limit sends are "
+                "refused, and a filter that adds data waits until its outputs are taken. "
+                "Raise maxmemory, or take messages out of the pipes."
+            )
+        return space
 
     def warnings(self) -> list[str]:
         return settings.warnings(self._client)

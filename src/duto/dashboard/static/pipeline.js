@@ -72,6 +72,7 @@ function verdict({ status, explanation, broker }) {
       {},
       html("h2", {}, sentence(summary)),
       html("p", {}, status.runners === 0 && "No runner is running. ", sentence(advice)),
+      status.shortages.map((shortage) => html("p", { role: "alert" }, sentence(shortage))),
     ),
     html(
       "dl",
