@@ -15,6 +15,7 @@ import psycopg
 import pytest
 from psycopg.rows import dict_row
 
+import duto
 from duto.brokers import open_broker
 from duto.brokers.postgres import session, vacuum
 from duto.brokers.records import Claim, Depth, Entry, Parcel, Settlement
@@ -292,6 +293,70 @@ def test_recovery_passes_over_a_commit_in_progress(
     gate.rollback()
     commit.result()
     assert (depth(broker), depth(broker, "out")) == (Depth(), Depth(ready=1))
+
+
+def fail_once(server, schema, action):
+    """Have the server do this at the next message that is added."""
+    server.sql(f"""
+        CREATE SEQUENCE {schema}.tries;
+        CREATE FUNCTION {schema}.fail() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF nextval('{schema}.tries') = 1 THEN {action}; END IF;
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER fail BEFORE INSERT ON {schema}.messages
+            FOR EACH ROW EXECUTE FUNCTION {schema}.fail()
+    """)
+
+
+@pytest.mark.parametrize(
+    ("state", "text", "said"),
+    [
+        ("25P04", "too long", "raise transaction_timeout"),
+        ("57014", "too long", "raise statement_timeout"),
+        ("25P03", "idle", "idle"),
+        ("57P05", "idle", "idle"),
+        ("55P03", "locked", "locked"),
+        ("55006", "in use", "in use"),
+        ("72000", "snapshot too old", "too old"),
+        ("53100", "no space", "Free space"),
+        ("54000", "database is not accepting commands to avoid wraparound", "wraparound"),
+        ("54000", "too many notifications in the NOTIFY queue", "NOTIFY"),
+    ],
+)
+def test_a_fault_that_can_pass_is_waited_out(server, schema, broker, state, text, said):
+    broker.pipes()
+    fail_once(server, schema, f"RAISE '{text}' USING ERRCODE = '{state}'")
+    messages = [message("a")]
+    with pytest.raises(BrokerUnavailable, match=said):
+        broker.send(messages)
+    broker.send(messages)
+    assert texts(broker.peek("in")) == ["a"]
+
+
+def test_a_runner_outlives_a_transaction_timeout(server, url, schema, tmp_path):
+    action = "RAISE 'too long' USING ERRCODE = '25P04'"
+    if server.sql("SELECT FROM pg_settings WHERE name = 'transaction_timeout'"):
+        url, action = f"{url}&options=-ctransaction_timeout%3D3s", "PERFORM pg_sleep(10)"
+    with Project(tmp_path, url) as project:
+        project.write("app.filter('in', to='out', attempts=1)(lambda text: text)")
+        project.send("in", ["a"])
+        fail_once(server, schema, action)
+        assert "raise transaction_timeout" in project.drain().stderr
+        assert project.bodies("out") == ["a"]
+
+
+def test_a_healthy_connection_sends_to_a_new_pipe_after_a_restart(own_servers, application):
+    server = own_servers.start(Postgres)
+    app = duto.Pipeline(url=server.new_url())
+    old, new = app.pipe("old", capacity=5), app.pipe("new", capacity=5)
+    before = application(server.url(), autocommit=True)
+    old.send("a", connection=before)
+    server.stop()
+    server.start()
+    new.send("b", connection=application(server.url(), autocommit=True))
+    with pytest.raises(BrokerError, match="Connect again"):
+        old.send("c", connection=before)
+    assert [m.body for m in old.peek() + new.peek()] == ["a", "b"]
 
 
 def test_a_deadlock_is_retried(server, schema, runner, application, background):

@@ -8,8 +8,27 @@ from psycopg import errors
 from duto.brokers.postgres.address import Address
 from duto.errors import BrokerError, BrokerUnavailable, DutoError, UsageError
 
-# Connection, resources, shutdown, input and output; a lock; a standby that may yet be promoted.
-_PASSING_STATES = ("08", "40", "53", "57", "58", "55P03", "25006")
+_PASSING_STATES = (
+    *("08", "40", "53", "57", "58"),  # Connection, conflict, resources, shutdown, input and output.
+    *("55P03", "55006"),  # A lock, or an object in use.
+    "25006",  # A standby that may yet be promoted.
+    *("25P03", "25P04"),  # idle_in_transaction_session_timeout and transaction_timeout.
+    "72000",  # old_snapshot_threshold.
+)
+# These have no code of their own: a full quota, and two limits that the server's upkeep lifts.
+_PASSING_TEXTS = (
+    *("could not write", "could not extend"),
+    *("database is not accepting commands", "too many notifications"),
+)
+_TIMEOUT_REMEDY = (
+    " If this repeats, a commit needs longer than the server allows: "
+    "raise {} for Duto's user with ALTER ROLE."
+)
+_REMEDIES = {
+    "25P04": _TIMEOUT_REMEDY.format("transaction_timeout"),
+    "57014": _TIMEOUT_REMEDY.format("statement_timeout"),
+    "53100": " Free space on the server's disk: even removing messages needs some.",
+}
 
 # libpq gives no error code for a refused connection, only text.
 _REFUSALS = {
@@ -38,14 +57,15 @@ def explain_refusal(error: psycopg.Error, address: Address) -> DutoError:
 def explain(error: psycopg.Error, address: Address) -> DutoError:
     """For an error on an open connection."""
     cause = _cause(error.diag.message_primary or str(error))
-    # A full quota has no code of its own, and after a panic the server starts again.
-    is_disk = cause.startswith(("could not write", "could not extend"))
-    if (is_disk or error.diag.severity_nonlocalized == "PANIC") or (
+    # Whatever ended the session, connecting again shows whether it lasts.
+    has_ended = error.diag.severity_nonlocalized in ("FATAL", "PANIC")
+    if (has_ended or cause.startswith(_PASSING_TEXTS)) or (
         error.sqlstate.startswith(_PASSING_STATES)
         if error.sqlstate
         else isinstance(error, psycopg.OperationalError)
     ):
-        return BrokerUnavailable(f"{address.shown} is unavailable: {cause}.")
+        remedy = _REMEDIES.get(error.sqlstate or "", "")
+        return BrokerUnavailable(f"{address.shown} is unavailable: {cause}.{remedy}")
     if isinstance(error, errors.InsufficientPrivilege):
         return UsageError(
             f"{address.shown} refused: {cause}. The user needs CREATE on the database, or to be "
@@ -59,7 +79,7 @@ def explain(error: psycopg.Error, address: Address) -> DutoError:
     return BrokerError(f"{address.shown} refused: {cause}. The server's log has the details.")
 
 
-def explain_for_caller(error: psycopg.Error, address: Address) -> DutoError:
+def explain_for_caller(error: psycopg.Error, address: Address, *, is_closed: bool) -> DutoError:
     """For an error in a caller's own transaction, which only the caller can repeat."""
     if isinstance(error, errors.InvalidSchemaName | errors.UndefinedFunction):
         return wrong_database(address)
@@ -69,7 +89,8 @@ def explain_for_caller(error: psycopg.Error, address: Address) -> DutoError:
             f"Cannot send on the given connection: {cause}. Its user needs USAGE on the schema "
             f"{address.namespace!r}, SELECT and INSERT on its table messages, and SELECT on seen."
         )
-    return BrokerError(f"Cannot send on the given connection: {cause}. Roll its transaction back.")
+    remedy = "Connect again, and repeat the send" if is_closed else "Roll its transaction back"
+    return BrokerError(f"Cannot send on the given connection: {cause}. {remedy}.")
 
 
 def wrong_database(address: Address) -> UsageError:

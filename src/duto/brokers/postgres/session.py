@@ -55,6 +55,10 @@ class Session:
         self._announced: set[tuple[int, str]] = set()
         self.is_listening = False
 
+    @property
+    def is_open(self) -> bool:
+        return self._connection is not None
+
     def call(self, operation: str, request: object, bodies: bytes = b"") -> tuple[str, bytes]:
         """Run a routine in a commit of its own. Gives its reply, as JSON, and its payload."""
         arguments = (operation, msgspec.json.encode(request).decode(), bodies)

@@ -1,6 +1,7 @@
 """PostgreSQL as a store. Each commit is one call of a routine in `sql/`, so one round trip."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,7 +27,7 @@ from duto.brokers.records import (
     Tally,
 )
 from duto.envelope import Envelope, Outgoing
-from duto.errors import LeaseLost, UsageError
+from duto.errors import BrokerUnavailable, LeaseLost, UsageError
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ class PostgresStore(Store):
             )
         # On Duto's own connection: in the caller's transaction, it would hold up every runner.
         if pipes := {message.pipe for message in messages} - self._pipes_created:
-            self._store_id = self._ask("create_pipes", str, pipes=pipes)
+            self._store_id = self._create_pipes(pipes)
             self._pipes_created |= pipes
         if not messages:
             return []
@@ -80,6 +81,14 @@ class PostgresStore(Store):
         if (reply := self._arrive(connection, request)) is None:
             raise faults.wrong_database(self._address)
         return msgspec.json.decode(reply, type=Sent).stamp(messages)
+
+    def _create_pipes(self, pipes: set[str]) -> str:
+        """Gives the store's id. Nobody repeats a send in a caller's transaction, so this does."""
+        if self._session.is_open:
+            # A restart, a timeout or a proxy may have ended the connection while it was idle.
+            with suppress(BrokerUnavailable):
+                return self._ask("create_pipes", str, pipes=pipes)
+        return self._ask("create_pipes", str, pipes=pipes)
 
     def _arrive(self, connection: psycopg.Connection[Any], request: Request) -> bytes | None:
         # Bytes both ways and a cursor of our own, whatever the caller's encoding and factories.
@@ -93,7 +102,9 @@ class PostgresStore(Store):
                 reply: bytes | None = cursor.fetchall()[0][0]
         except psycopg.Error as error:
             self._pipes_created.clear()
-            raise faults.explain_for_caller(error, self._address) from error
+            raise faults.explain_for_caller(
+                error, self._address, is_closed=connection.closed
+            ) from error
         if reply is None:
             # The store may have been dropped and set up again since its id was read.
             self._pipes_created.clear()
