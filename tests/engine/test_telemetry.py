@@ -1,4 +1,22 @@
 import json
+from urllib.parse import urlsplit
+
+from tests.project import Project
+
+TRACED = """
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider, export
+
+        exporter = export.ConsoleSpanExporter(
+            out=open("spans.notes", "a"), formatter=lambda span: span.to_json(None) + "\\n"
+        )
+        trace.set_tracer_provider(TracerProvider())
+        trace.get_tracer_provider().add_span_processor(export.BatchSpanProcessor(exporter))
+"""
+
+
+def spans_of(project):
+    return {span["name"]: span for span in map(json.loads, project.notes("spans"))}
 
 
 def test_a_filters_log_lines_carry_its_name_and_trace(project):
@@ -19,16 +37,9 @@ def test_a_filters_log_lines_carry_its_name_and_trace(project):
 
 
 def test_one_opentelemetry_trace_runs_from_the_sender_to_the_last_filter(project):
-    project.write("""
-        from opentelemetry import trace
-        from opentelemetry.sdk.trace import TracerProvider, export
-
-        exporter = export.ConsoleSpanExporter(
-            out=open("spans.notes", "a"), formatter=lambda span: span.to_json(None) + "\\n"
-        )
-        trace.set_tracer_provider(TracerProvider())
-        trace.get_tracer_provider().add_span_processor(export.BatchSpanProcessor(exporter))
-
+    project.write(
+        TRACED
+        + """
         app.filter("in", to="next", name="first")(lambda text: text)
 
         @app.filter("next")
@@ -37,12 +48,62 @@ def test_one_opentelemetry_trace_runs_from_the_sender_to_the_last_filter(project
 
         if __name__ == "__main__":
             app.pipe("in").send("a")
-    """)
+    """
+    )
     project.python("app.py")
     project.drain(code=3)
-    spans = {span["name"]: span for span in map(json.loads, project.notes("spans"))}
+    spans = spans_of(project)
     send, first, last = (spans[name] for name in ("send in", "process in", "process next"))
     assert first["parent_id"] == send["context"]["span_id"]
     assert last["parent_id"] == first["context"]["span_id"]
     assert last["context"]["trace_id"] == send["context"]["trace_id"]
     assert last["status"] == {"status_code": "ERROR", "description": "no"}
+    assert last["attributes"]["error.type"] == "duto.errors.Reject"
+    assert not {"error.type", "messaging.batch.message_count"} & {*first["attributes"]}
+    assert [link["context"]["span_id"] for link in first["links"]] == [send["context"]["span_id"]]
+
+
+def test_spans_have_what_the_messaging_conventions_ask_for(servers, tmp_path):
+    url = servers.shared("postgres").new_url()
+    with Project(tmp_path, url) as project:
+        project.write(
+            TRACED
+            + """
+        app.filter("many", name="many", batch=3, batch_wait=60, workers=1)(lambda numbers: None)
+        app.filter("one", name="one", batch=1, attempts=1, workers=1)(lambda numbers: 1 / 0)
+
+        @app.filter("slow", timeout=0.05, attempts=1, workers=1)
+        async def slow(number):
+            await asyncio.sleep(60)
+
+        if __name__ == "__main__":
+            app.pipe("many").send_many(range(3))
+            app.pipe("one").send(1)
+            note("id", app.pipe("slow").send(1))
+            try:
+                app.pipe("refused").send(object())
+            except duto.DutoError:
+                pass
+        """
+        )
+        project.python("app.py")
+        project.drain(code=3)
+    spans = spans_of(project)
+    found = {name: span["attributes"] for name, span in spans.items()}
+    assert found["process many"] == {
+        "messaging.system": "duto",
+        "messaging.operation.name": "process",
+        "messaging.operation.type": "process",
+        "messaging.destination.name": "many",
+        "messaging.batch.message_count": 3,
+        "server.address": "127.0.0.1",
+        "server.port": urlsplit(url).port,
+        "duto.filter": "many",
+    }
+    assert len(spans["process many"]["links"]) == 3
+    assert found["process one"]["messaging.batch.message_count"] == 1
+    assert found["process one"]["error.type"] == "ZeroDivisionError"
+    assert found["process slow"]["error.type"] == "timeout"
+    assert [found["process slow"]["messaging.message.id"]] == project.notes("id")
+    assert found["send refused"]["error.type"].startswith("duto.")
+    assert "error.type" not in found["send one"]

@@ -1,6 +1,9 @@
 """A hop whose calls are OpenTelemetry spans."""
 
+from typing import Any
+
 from duto.brokers.records import Delivery
+from duto.plan import FilterSpec, Plan
 from duto.policy import Verdict
 from duto.spans import Processing
 from duto.worker.hop import Hop
@@ -8,6 +11,10 @@ from duto.worker.protocol import Outcome
 
 
 class TracedHop(Hop):
+    def __init__(self, plan: Plan, spec: FilterSpec, code: Any) -> None:
+        super().__init__(plan, spec, code)
+        self._url = plan.url_of(spec.pipe)
+
     def call_one(self, delivery: Delivery) -> Outcome:
         with self._span([delivery]) as span:
             return _report(span, [super().call_one(delivery)])[0]
@@ -23,7 +30,7 @@ class TracedHop(Hop):
             return _report(span, await super().call_async(deliveries))
 
     def _span(self, deliveries: list[Delivery]) -> Processing:
-        return Processing(self.spec.pipe, self.spec.name, [d.envelope for d in deliveries])
+        return Processing(self.spec, self._url, [d.envelope for d in deliveries])
 
 
 def _report(span: Processing, outcomes: list[Outcome]) -> list[Outcome]:
@@ -31,5 +38,5 @@ def _report(span: Processing, outcomes: list[Outcome]) -> list[Outcome]:
         for output in outcome.outputs:
             span.gave(output.envelope)
         if outcome.failure and outcome.failure.verdict is not Verdict.DEFER:
-            span.failed(outcome.failure.error)
+            span.failed(outcome.failure.error, outcome.failure.kind)
     return outcomes
