@@ -1,5 +1,6 @@
 """What runners record in a store, so that commands need no code."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -87,7 +88,9 @@ class Catalog:
     def set_scale(self, pipe: str, workers: int | None) -> None:
         self._write({f"scaled/{pipe}": workers})
 
-    def publish(self, plan: Plan, still_served: set[str]) -> None:
+    def publish(
+        self, plan: Plan, still_served: set[str], redact_blobs: Callable[[str], str] = redact
+    ) -> None:
         """Replace this pipeline's records, but for filters that an older runner still serves."""
         changes: dict[str, object] = {}
         for pipe, recorded in self.filters.items():
@@ -97,7 +100,7 @@ class Catalog:
             changes[f"filter/{spec.pipe}"] = RecordedFilter(plan.name, spec)
         for pipe, options in plan.pipes.items():
             url = options.url and redact(options.url)
-            blobs = options.blobs and redact(options.blobs)
+            blobs = options.blobs and redact_blobs(options.blobs)
             changes[f"pipe/{pipe}"] = msgspec.structs.replace(options, url=url, blobs=blobs)
         self._write(changes)
 

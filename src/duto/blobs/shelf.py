@@ -10,14 +10,14 @@ from enum import StrEnum
 from functools import cache
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
+from duto.blobs.location import Place, open_place, without_secrets
 from duto.brokers import redact, traits_of
 from duto.brokers.records import Delivery
 from duto.envelope import Envelope, new_id
-from duto.errors import DutoError, UsageError
+from duto.errors import DutoError
 from duto.plan import PipeOptions
 from duto.system import sync_folder
 
@@ -44,17 +44,25 @@ class MissingBlob(DutoError):
 class Shelf:
     def __init__(self, location: str, broker_url: str, pipe: str) -> None:
         self.threshold = min(COMFORTABLE_BYTES, traits_of(broker_url).max_body_bytes)
-        self._shown = redact(location)
+        self._shown = without_secrets(location)
         self._tag = blake2b(f"{redact(broker_url)} {pipe}".encode(), digest_size=8).hexdigest()
-        self._files, self._root = _file_system(location)
+        self._location = location
+        self._places = {os.getpid(): open_place(location)}
+
+    @property
+    def _place(self) -> Place:
+        # By process: an object store's client has a thread and sockets that a fork cannot use.
+        if (pid := os.getpid()) not in self._places:
+            self._places[pid] = open_place(self._location)
+        return self._places[pid]
 
     def put(self, body: bytes, writer: Writer) -> str:
         name = f"duto1-{self._tag}-{writer}-{new_id()}"
         try:
-            if getattr(self._files, "local_file", False):
+            if self._place.is_local:
                 _write_durably(Path(self._path(name)), body)
             else:
-                self._files.pipe_file(self._path(name), body)
+                self._place.files.pipe_file(self._path(name), body)
         except Exception as error:
             raise DutoError(
                 f"Cannot write a body to {self._shown}: {error}. Check blobs=."
@@ -65,7 +73,7 @@ class Shelf:
         if not _NAME.fullmatch(name):
             raise MissingBlob(f"The message refers to {name!r:.100}, which is no blob's name.")
         try:
-            body: bytes = self._files.cat_file(self._path(name))
+            body: bytes = self._place.files.cat_file(self._path(name))
         except FileNotFoundError:
             raise MissingBlob(
                 f"The message's body, {name}, is not in {self._shown}. All machines need the same "
@@ -80,18 +88,22 @@ class Shelf:
         for name in filter(_NAME.fullmatch, names):
             try:
                 with suppress(FileNotFoundError):
-                    self._files.rm_file(self._path(name))
+                    self._place.files.rm_file(self._path(name))
             except Exception as error:
                 log.warning("Cannot delete %s in %s: %s.", name, self._shown, error)
 
     def listing(self) -> dict[str, Writer]:
-        self._files.invalidate_cache()
-        paths = self._files.ls(self._root, detail=False) if self._files.exists(self._root) else ()
+        try:
+            files, root, _ = self._place
+            files.invalidate_cache()
+            paths = files.ls(root, detail=False) if files.exists(root) else ()
+        except Exception as error:
+            raise DutoError(f"Cannot list the blobs in {self._shown}: {error}.") from None
         found = (_NAME.fullmatch(path.rpartition("/")[2]) for path in paths)
         return {name[0]: Writer(name[2]) for name in found if name and name[1] == self._tag}
 
     def _path(self, name: str) -> str:
-        return f"{self._root.rstrip('/')}/{name}"
+        return f"{self._place.root.rstrip('/')}/{name}"
 
 
 @cache
@@ -114,22 +126,6 @@ def with_body(envelope: Envelope, shelf: Shelf | None) -> Envelope:
 
 def names_in(deliveries: Iterable[Delivery]) -> list[str]:
     return [e.blob for d in deliveries for e in (d.envelope, *(d.parts or ())) if e.blob]
-
-
-def _file_system(location: str) -> tuple[Any, str]:
-    try:
-        import fsspec
-    except ImportError:
-        raise UsageError(
-            'blobs= needs Duto\'s blobs extra. In your clone of Duto, run: pip install ".[blobs]"'
-        ) from None
-    try:
-        files, root = fsspec.url_to_fs(location)
-    except (ImportError, ValueError) as error:
-        raise UsageError(
-            f"blobs={redact(location)!r} cannot be used: {error}. Give a folder or an fsspec URL."
-        ) from None
-    return files, root
 
 
 def _write_durably(path: Path, body: bytes) -> None:

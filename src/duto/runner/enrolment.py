@@ -3,6 +3,7 @@
 import logging
 from typing import NamedTuple
 
+from duto.blobs.location import without_secrets
 from duto.brokers.interface import Queue, Store
 from duto.catalog import Catalog, RunnerNote, live_runners
 from duto.errors import UsageError
@@ -48,4 +49,4 @@ def enrol(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> None
         for spec in here:
             broker.set_ordered(spec.pipe, spec.ordered)
     if url == plan.url:
-        Catalog(broker).publish(plan, neighbourhood.served)
+        Catalog(broker).publish(plan, neighbourhood.served, without_secrets)

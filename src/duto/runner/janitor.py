@@ -23,6 +23,11 @@ class Janitor:
             for pipe in pipes
             if (shelf := shelf_of(pipe, plan.url_of(pipe), plan.pipes[pipe]))
         }
+        if any("memory://" in (plan.pipes[pipe].blobs or "") for pipe in pipes):
+            log.warning(
+                "blobs= is in memory://, which no two processes share, so every large body will "
+                "be lost. Give a folder or an object store."
+            )
         self._thread = ThreadPoolExecutor(1, "duto-blobs")
         self._swept_at = clock.now()
 
