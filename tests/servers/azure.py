@@ -4,9 +4,12 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tests.servers import MissingBinary, Server, free_port
@@ -80,6 +83,59 @@ class AzuriteServer(Server):
         with suppress(OSError), socket.create_connection(("127.0.0.1", self.port), 5):
             return True
         return False
+
+
+class FaultyProxy(ThreadingHTTPServer):
+    """Stands before the emulator, and fails the requests that `fault` chooses.
+
+    `fault(method, path)` gives None, one of Azure's errors as a status and a code, or `HANG_UP`.
+    """
+
+    HANG_UP = (0, "")
+
+    def __init__(self, azurite):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.upstream = azurite.port
+        self.connection_string = azurite.connection_string.replace(
+            f":{azurite.port}/", f":{self.server_port}/"
+        )
+        self.fault = lambda method, path: None
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Relay(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = self.server.fault(self.command, self.path)
+        if fault == FaultyProxy.HANG_UP:
+            self.close_connection = True
+        elif fault:
+            status, code = fault
+            error = f"<Error><Code>{code}</Code><Message>Refused.</Message></Error>".encode()
+            self.answer(status, {"x-ms-error-code": code, "Content-Type": "application/xml"}, error)
+        else:
+            with closing(HTTPConnection("127.0.0.1", self.server.upstream)) as upstream:
+                upstream.request(self.command, self.path, body, dict(self.headers))
+                reply = upstream.getresponse()
+                self.answer(reply.status, reply.headers, reply.read())
+
+    do_GET = do_PUT = do_POST = do_DELETE = relay
+
+    def answer(self, status, headers, body):
+        self.send_response_only(status)
+        for name, value in headers.items():
+            if name.lower() not in ("content-length", "transfer-encoding"):
+                self.send_header(name, value)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body)
 
 
 def _binary():

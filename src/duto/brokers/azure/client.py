@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 from azure.core.exceptions import AzureError, ClientAuthenticationError
-from azure.storage.queue import QueueClient, QueueMessage, QueueServiceClient
+from azure.storage.queue import LinearRetry, QueueClient, QueueMessage, QueueServiceClient
 
 from duto.brokers.azure.address import VARIABLE, Address
 from duto.brokers.azure.wire import Unfit
@@ -21,7 +21,17 @@ R = TypeVar("R")
 PAGE = 32
 PARALLEL = 10
 """As many connections as the SDK's transport keeps open."""
-_SETTINGS: dict[str, Any] = {"retry_total": 0, "connection_timeout": 5, "read_timeout": 10}
+_SETTINGS: dict[str, Any] = {"connection_timeout": 5, "read_timeout": 10}
+# Brief, since leases run out meanwhile. The callers wait out whatever lasts longer.
+_RETRIES: dict[str, Any] = {
+    "backoff": 0.05,
+    "random_jitter_range": 0.05,
+    "retry_total": 5,
+    "retry_status": 5,
+    "retry_connect": 1,
+    "retry_read": 1,
+}
+_TRANSIENT = (408, 409, 429, 500, 502, 503, 504)
 _GONE = ("QueueNotFound", "MessageNotFound", "PopReceiptMismatch")
 
 
@@ -151,7 +161,7 @@ class Client:
         status = getattr(error, "status_code", None)
         # The SDK's text can quote a signed URL.
         cause = one_line(re.sub(r"\?\S+", "", str(error).partition("\n")[0])).rstrip(".")
-        if status == 413:
+        if status == 413 or code == "MessageTooLarge":
             return Unfit("it is over Azure's 64 KiB. Use ?bodies=base64, or send less")
         if status in (401, 403) or (
             isinstance(error, ClientAuthenticationError) and self._skew is None
@@ -160,15 +170,16 @@ class Client:
                 f"{self._name} cannot be used with these credentials ({code or cause}). Check "
                 f"{VARIABLE}, or give the identity the role Storage Queue Data Contributor."
             )
-        if status is None or not 400 <= status < 500 or status in (408, 409, 429):
+        if status is None or status < 400 or status in _TRANSIENT:
             return BrokerUnavailable(f"{self._name} is not available ({code or cause}).")
         return BrokerError(f"{self._name} refused a request ({code or status}): {cause}.")
 
 
 def _open(address: Address) -> QueueServiceClient:
+    settings: dict[str, Any] = _SETTINGS | {"retry_policy": LinearRetry(**_RETRIES)}
     try:
         if not address.account:
-            return QueueServiceClient.from_connection_string(address.connection_string, **_SETTINGS)
+            return QueueServiceClient.from_connection_string(address.connection_string, **settings)
     except ValueError:
         raise UsageError(
             f"{VARIABLE} is not a connection string. Copy one from the storage account's "
@@ -176,4 +187,4 @@ def _open(address: Address) -> QueueServiceClient:
         ) from None
     from azure.identity import DefaultAzureCredential  # Slow to import.
 
-    return QueueServiceClient(address.endpoint, DefaultAzureCredential(), **_SETTINGS)
+    return QueueServiceClient(address.endpoint, DefaultAzureCredential(), **settings)

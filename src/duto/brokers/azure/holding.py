@@ -30,8 +30,10 @@ class Held:
     stored: Stored
     is_bare: bool
     hidden_at: float = 0.0
-    is_copied: bool = False
+    copy: QueueMessage | None = None
     """It is in its next queue already, so a repeated round only has to delete it."""
+    is_reported: bool = False
+    """Otherwise its round failed, and the repeat delivers it."""
 
     @classmethod
     def of(cls, queues: Queues, queue: str, message: QueueMessage, bodies: str) -> "Held":
@@ -59,7 +61,7 @@ class Holding:
         self._seconds = wire.hidden_for(seconds)
 
     def take(self, queues: Queues, queue: str, limit: int) -> list[Held] | None:
-        """Receive up to `limit` messages, not yet as held. `None` if there is no such queue."""
+        """Receive and hold up to `limit` messages. `None` if there is no such queue."""
         taken: list[Held] = []
         for left in range(limit, 0, -PAGE):
             began = time.monotonic()
@@ -77,13 +79,14 @@ class Holding:
                 elif held.is_oversized:
                     held.stored.attempts = (message.dequeue_count or 1) - 1
                     held.stored.alone = held.stored.attempts > 0
+                self.held[message.id] = held
                 taken.append(held)
             if len(page) < PAGE:
                 break
         return oldest_first(taken)
 
-    def keep(self, taken: Iterable[Held]) -> None:
-        self.held.update((held.message.id, held) for held in taken)
+    def unreported(self) -> list[Held]:
+        return [held for held in self.held.values() if not held.is_reported]
 
     def each(self, job: Callable[[T], object], items: Iterable[T]) -> None:
         """Run jobs in parallel. However long they take, the held messages stay hidden."""
@@ -127,14 +130,14 @@ class Holding:
         """Take a delayed message into the main queue, still hidden, where it counts as claimed."""
         client, began = self._client(), time.monotonic()
         text = wire.wrap(replace(held.stored, dequeues=-1))  # This claim is in no dequeue count.
-        copy = client.post(held.queues.main, text, self._seconds)
-        client.delete(held.queue, held.message)
-        held.queue, held.message, held.hidden_at = held.queues.main, copy, began
+        copy = held.copy = held.copy or client.post(held.queues.main, text, self._seconds)
+        self.delete(held)
+        held.queue, held.message, held.hidden_at, held.copy = held.queues.main, copy, began, None
+        self.held[copy.id] = held
 
     def move(self, held: Held, queue: str, stored: Stored, delay: float = 0.0) -> None:
         """Copy first, so that a crash doubles it and cannot lose it."""
-        if not held.is_copied:
+        if held.copy is None:
             text = held.message.content if held.is_oversized else wire.wrap(stored)
-            self._client().post(queue, text, wire.hidden_for(delay))
-            held.is_copied = True
+            held.copy = self._client().post(queue, text, wire.hidden_for(delay))
         self.delete(held)

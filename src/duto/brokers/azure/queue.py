@@ -50,8 +50,10 @@ class AzureQueue(Queue):
         self._open: Client | None = None
         self._lease_id = ""
         self._holding = Holding(self._client, self._bodies, 0)
-        self._posted: set[tuple[str, str]] = set()
-        """What a call that failed had already sent, by pipe and id, for its repeat to skip."""
+        self._posted: dict[int, Outgoing] = {}
+        """What a call that failed had already sent, by identity, for its repeat to skip."""
+        self._unreleased: list[Holding] = []
+        """Scans that could not put back what they hid."""
         self._worked_at = time.monotonic()
         self._look_at = math.inf
 
@@ -83,10 +85,11 @@ class AzureQueue(Queue):
     def forward(self, parcels: Sequence[Parcel]) -> None:
         outputs = [output for parcel in parcels for output in parcel.outputs]
         self._holding.each(self._post_output, self._unsent(outputs))
-        self._posted -= {(output.pipe, output.envelope.id) for output in outputs}
+        for output in outputs:
+            self._posted.pop(id(output), None)
 
     def _unsent(self, messages: Sequence[Outgoing]) -> list[Outgoing]:
-        unsent = [m for m in messages if (m.pipe, m.envelope.id) not in self._posted]
+        unsent = [m for m in messages if id(m) not in self._posted]
         now = self._now(unsent[0].pipe) if unsent else 0.0
         # Parallel requests arrive in any order. Distinct stamps restore it within a page.
         for position, message in enumerate(unsent):
@@ -101,7 +104,7 @@ class AzureQueue(Queue):
         sent = self._client().post(queue, text, wire.hidden_for(message.delay))
         if is_bare:
             message.envelope.id = sent.id
-        self._posted.add((message.pipe, message.envelope.id))
+        self._posted[id(message)] = message
 
     def _post_output(self, output: Outgoing) -> None:
         """Its call is over, and to refuse it now would stop every runner that repeats the hop."""
@@ -113,7 +116,7 @@ class AzureQueue(Queue):
             kept = envelope if wire.fits(envelope) else replace(envelope, headers=None)
             letter = Stored(kept, error=str(unfit), died_at=envelope.sent_at)
             self._client().post(self._address.queues(output.pipe).dead, wire.wrap(letter))
-            self._posted.add((output.pipe, envelope.id))
+            self._posted[id(output)] = output
 
     # Rounds
 
@@ -129,14 +132,16 @@ class AzureQueue(Queue):
             outcomes: list[Outcome] = [*settled.done, *settled.put_back, *settled.dead]
             holding.each(self._settle, outcomes)
         claims = [] if round.last else round.claims
-        claimed = client.map(partial(self._claim, round.lease.is_runner), claims)
+        claimed = client.map(
+            partial(self._claim, round.lease.is_runner, holding.unreported()), claims
+        )
         if self._bodies == "envelope":
             due = [held for taken in claimed for held in taken if held.queue != held.queues.main]
             holding.each(holding.promote, due)
         reply = Reply(depths=self.depths(list(round.watch)), now=self._now())
-        # Only now, when nothing can fail: a claim that nobody was told of must not be renewed.
         for claim, taken in zip(claims, claimed, strict=True):
-            holding.keep(taken)
+            for held in taken:
+                held.is_reported = True
             if taken:
                 reply.claimed[claim.pipe] = [_delivery(held) for held in taken]
         if round.last:
@@ -181,10 +186,11 @@ class AzureQueue(Queue):
         else:
             self._holding.release(held, delay)
 
-    def _claim(self, is_runner: bool, claim: Claim) -> list[Held]:
+    def _claim(self, is_runner: bool, unreported: list[Held], claim: Claim) -> list[Held]:
         holding, queues = self._holding, self._address.queues(claim.pipe)
         limit = min(claim.limit, MAX_CLAIM)
-        taken = holding.take(queues, queues.later, limit) or []
+        taken = [held for held in unreported if held.queues == queues]
+        taken += holding.take(queues, queues.later, limit - len(taken)) or []
         fresh = holding.take(queues, queues.main, limit - len(taken))
         if fresh is None and is_runner:
             self._client().create(queues.main)  # For other programs to send to.
@@ -257,6 +263,7 @@ class AzureQueue(Queue):
         return self._apply(Holding.delete, queues, queues.dead, ids)
 
     def _read(self, queues: Queues, queue: str) -> Iterator[Stored]:
+        self._release_scans()
         shown = {message.id: message for message in self._client().peek(queue)}
         first = (Held.of(queues, queue, message, self._bodies) for message in shown.values())
         yield from (held.stored for held in oldest_first(first))
@@ -286,18 +293,24 @@ class AzureQueue(Queue):
     def _scan(self, queues: Queues, queue: str) -> Generator[tuple[Holding, list[Held]]]:
         """Azure shows only a queue's first page, so the way further is to hide each in turn."""
         scan = Holding(self._client, self._bodies, SCAN_SECONDS)
+        self._release_scans()
         left = self._client().count(queue)
         try:
             while left > 0:
                 scan.renew()
                 if not (page := scan.take(queues, queue, PAGE)):
                     break
-                scan.keep(page)
                 left -= len(page)
                 yield scan, page
         finally:
-            with suppress(BrokerError):  # They come back by themselves.
-                scan.release_all()
+            self._unreleased.append(scan)
+            with suppress(BrokerError):  # They come back by themselves, or before the next scan.
+                self._release_scans()
+
+    def _release_scans(self) -> None:
+        while self._unreleased:
+            self._unreleased[-1].release_all()
+            self._unreleased.pop()
 
     # Records. Each is the metadata of an empty queue, so that writers never overwrite another.
 
