@@ -1,5 +1,7 @@
 """What is particular to RabbitMQ."""
 
+import json
+import re
 import subprocess
 import textwrap
 import time
@@ -283,12 +285,80 @@ def test_a_full_queue_holds_up_its_feeder_and_loses_nothing(broker, runner, othe
     settles_at(broker, Depth())
 
 
+def test_a_refused_send_is_not_taken_for_another_with_its_id(broker, other):
+    full = {"x-queue-type": "classic", "x-max-length": 1, "x-overflow": "reject-publish"}
+    other.queue_declare("in", durable=True, arguments=full)
+    publish(other, b"fills it")
+    with pytest.raises(BrokerUnavailable, match="max-length"):
+        broker.send([message("given up", id="reused")])
+    other.queue_purge("in")
+    broker.send([message("wanted", id="reused")])
+    assert texts(broker.peek("in")) == ["wanted"]
+
+
 def test_a_deleted_queue_is_made_again(broker, runner, other):
     broker.send([message("a")])
     runner.finish(runner.gather(1))
     other.queue_delete("in")
     broker.send([message("b")])
     assert texts(runner.gather(1)) == ["b"]
+
+
+# Policies
+
+
+@pytest.fixture
+def set_policy(server, url):
+    def apply(definition, pattern=".*", priority=0):
+        vhost, escaped = url.rpartition("/")[2], json.dumps(json.dumps(definition))
+        server.evaluate(
+            f'ok = rabbit_policy:parse_set(<<"{vhost}">>, <<"{priority}">>, <<"{pattern}">>, '
+            f'<<{escaped}>>, <<"{priority}">>, <<"queues">>, <<"test">>)'
+        )
+
+    return apply
+
+
+DEAD_LETTERING = {"dead-letter-exchange": "theirs", "dead-letter-routing-key": "failed"}
+
+
+def test_a_dead_letter_policy_strands_no_delay_and_shortens_none(broker, runner, set_policy):
+    set_policy(DEAD_LETTERING)
+    before, delays = time.monotonic(), [0.1, 0.6, 1.3]
+    broker.send([message(delay, delay=delay) for delay in delays])
+    for _ in delays:
+        [delay] = map(float, texts(runner.gather(1)))
+        assert time.monotonic() - before >= delay
+    settles_at(runner.broker, Depth(in_flight=3))
+
+
+def test_a_dead_letter_policy_does_not_hide_the_clock(broker, set_policy):
+    set_policy(DEAD_LETTERING)
+    broker.send([message("a", ttl=60.0)])
+    assert texts(broker.peek("in")) == ["a"]
+
+
+def test_looking_does_not_use_up_a_policys_delivery_limit(broker, runner, connect, set_policy):
+    set_policy({"delivery-limit": 12})
+    broker.write_records({"a": b"1"})
+    broker.send([message("dead")])
+    runner.bury(*runner.gather(1))
+    for _ in range(15):
+        assert connect().records() == {"a": b"1"}
+        assert texts(eventually(lambda: list(broker.dead_letters("in")), 30)) == ["dead"]
+
+
+def test_the_documented_policy_keeps_others_off_dutos_queues(broker, runner, set_policy):
+    page = (Path(__file__).parents[2] / "docs/brokers/rabbitmq.md").read_text()
+    priority, pattern, definition = re.search(r"--priority (\d+).* '(.+)' '(.+)'", page).groups()
+    set_policy({"delivery-limit": 1, "max-length": 1})
+    set_policy(json.loads(definition), pattern, int(priority))
+    for body in "ab":
+        broker.send([message(body)])
+        runner.bury(*runner.gather(1))
+    for _ in range(4):
+        settles_at(broker, Depth(dead=2))
+        assert texts(broker.dead_letters("in")) == ["a", "b"]
 
 
 # Counts, delays and records

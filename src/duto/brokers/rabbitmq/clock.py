@@ -19,7 +19,11 @@ def clock_offset(connection: Connection) -> float:
         else:
             channel.pika.basic_reject(method.delivery_tag, requeue=False)
 
-    back_to_itself = {"x-queue-type": "classic", "x-dead-letter-exchange": ""}
+    back_to_itself = {
+        "x-queue-type": "classic",
+        "x-dead-letter-exchange": "",
+        "x-dead-letter-routing-key": queue,  # Or a policy's key would send it elsewhere.
+    }
     channel.call(channel.pika.queue_declare, queue, exclusive=True, arguments=back_to_itself)
     channel.call(channel.pika.basic_consume, queue, on_message)
     before = time.time()

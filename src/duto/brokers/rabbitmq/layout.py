@@ -3,6 +3,7 @@
 A delay is a number of ticks, written in binary in the routing key. The message passes down a
 ladder of levels, and waits 2**n ticks in level n if that bit is set. All the messages of a level
 wait equally long, so none holds up another, and the server moves them with no client running.
+A policy's `dead-letter-routing-key` replaces that key on the way, so headers repeat the bits.
 
 The server writes down its newest quorum queue only after a second, or when it makes another, and
 if it is killed before then it loses that queue's messages, confirmed or not, and never again
@@ -61,6 +62,10 @@ def delay_bits(seconds: float) -> str:
     """The lowest comes first, and is always set, because only level 0 leads to the pipe."""
     ticks = math.ceil(min(seconds * 1000 / TICK_MILLISECONDS, 2**MAX_LEVELS - 1))
     return f"{ticks | 1:b}"[::-1]
+
+
+def delay_header(level: int) -> str:
+    return f"duto-delay-{level}"
 
 
 class Layout:
@@ -134,8 +139,7 @@ class Layout:
         """Whether it has Duto's arguments, which AMQP tells only by refusing others."""
         if queue not in self._is_own:
             try:
-                if ":" not in queue:
-                    self._declare(queue, QUORUM)
+                self._declare(queue, QUORUM)
                 self._is_own[queue] = True
             except Conflict:
                 self._is_own[queue] = False
@@ -157,10 +161,15 @@ class Layout:
         self.ensure(name, expiry if level else expiry | {"x-dead-letter-routing-key": pipe})
 
         def bind(channel: Channel) -> None:
-            channel.call(channel.pika.exchange_declare, name, "topic", durable=True)
-            channel.call(channel.pika.queue_bind, name, name, "*." * level + "1.#")
+            call, pika, by_header = channel.call, channel.pika, f"duto:delay-header:{level}:{pipe}"
+            call(pika.exchange_declare, name, "topic", durable=True)
+            call(pika.exchange_declare, by_header, "headers", durable=True)
+            call(pika.exchange_bind, by_header, name, "#")
+            call(pika.queue_bind, name, name, "*." * level + "1.#")
+            call(pika.queue_bind, name, by_header, "", {delay_header(level): "1"})
             if level:
-                channel.call(channel.pika.exchange_bind, below, name, "*." * level + "0.#")
+                call(pika.exchange_bind, below, name, "*." * level + "0.#")
+                call(pika.exchange_bind, below, by_header, "", {delay_header(level): "0"})
 
         self._call(bind)
 

@@ -9,7 +9,14 @@ from typing import Any
 from pika.spec import PERSISTENT_DELIVERY_MODE, Basic, BasicProperties
 
 from duto.brokers.rabbitmq.connection import Channel, Connection, Missing, Stalled
-from duto.brokers.rabbitmq.layout import MAX_LEVELS, Layout, delay_bits, height_queue, level_queue
+from duto.brokers.rabbitmq.layout import (
+    MAX_LEVELS,
+    Layout,
+    delay_bits,
+    delay_header,
+    height_queue,
+    level_queue,
+)
 from duto.errors import BrokerUnavailable
 
 ROUTING_TRIES = 3
@@ -33,6 +40,11 @@ class Publication:
     properties: BasicProperties
     delay: float = 0.0
     state: State = State.UNSENT
+
+    def __post_init__(self) -> None:
+        if self.delay > 0:
+            bits = {delay_header(level): bit for level, bit in enumerate(delay_bits(self.delay))}
+            self.properties.headers = (self.properties.headers or {}) | bits
 
 
 class Publisher:

@@ -60,9 +60,9 @@ class RabbitQueue(Queue):
         self._failed_to_connect = False
 
     def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
-        ids = [message.envelope.id for message in messages]
+        offered = list(messages)
         with self._connected() as session:
-            if session.unfinished is not None and session.unfinished[0] == ids:
+            if session.unfinished is not None and session.unfinished[0] == offered:
                 batch = session.unfinished[1]
             else:
                 if capacity is not None and messages:
@@ -72,10 +72,10 @@ class RabbitQueue(Queue):
                     load = session.gauge.read(self._held([pipe]))[pipe].load
                     messages = messages[: max(0, capacity - load)]
                 batch = session.stamp(messages)
-            session.unfinished = ids, batch
+            session.unfinished = offered, batch
             session.publisher.store(batch)
             session.unfinished = None
-        return ids[: len(batch)]
+        return [message.envelope.id for message in offered[: len(batch)]]
 
     def forward(self, parcels: Sequence[Parcel]) -> None:
         # As one batch, so that a repeat after one pipe stalled does not double the others.

@@ -14,14 +14,12 @@ from pika.spec import PERSISTENT_DELIVERY_MODE, BasicProperties
 from duto.brokers.rabbitmq.connection import SILENCE_SECONDS, Connection, Stalled
 from duto.brokers.rabbitmq.layout import RECORDS, Count, Layout
 from duto.brokers.rabbitmq.publisher import Publication, Publisher
-from duto.brokers.rabbitmq.reader import MAX_PREFETCH, Reader
+from duto.brokers.rabbitmq.reader import MAX_PREFETCH, SAFE_RETURNS, Reader
 from duto.brokers.rabbitmq.wire import Received
 from duto.envelope import MSGPACK
 from duto.errors import BrokerError, BrokerUnavailable
 
 FORMAT = 1
-REWRITE_AFTER_READS = 5000
-"""Each read lengthens the queue's log, which the server cuts only behind the oldest message."""
 STALE_AFTER_SECONDS = 0.2
 
 
@@ -63,7 +61,10 @@ class Registry:
         newest = max(map(self._decode, messages), key=lambda s: s.revision, default=_Snapshot(0))
         merged = {**newest.records, **changes}
         records = {name: value for name, value in merged.items() if value is not None}
-        if records != newest.records or any(m.returns > REWRITE_AFTER_READS for m in messages):
+        # Each read counts against a policy's delivery-limit. During an alarm a rewrite fails, so
+        # the reads that follow a failed one leave it be.
+        is_due = any(m.returns and m.returns % SAFE_RETURNS == 0 for m in messages)
+        if records != newest.records or is_due:
             self._publish(_Snapshot(FORMAT, newest.revision + 1, records))
             reader.ack([message.tag for message in messages])
         reader.channel.close()

@@ -24,8 +24,8 @@ class Session:
         self.publisher = Publisher(connection, self.layout)
         self.gauge = Gauge(self.layout, after_outage=after_outage)
         self.registry = Registry(connection, self.layout, self.publisher)
-        self.unfinished: tuple[list[str], list[Publication]] | None = None
-        """A stalled send's ids and messages, so that its repeat does not double them."""
+        self.unfinished: tuple[list[Outgoing], list[Publication]] | None = None
+        """A stalled send's messages, so that its repeat does not double them."""
         self._offset = 0.0
         self._offset_until = 0.0
 
@@ -52,7 +52,8 @@ class Session:
 
     def release(self, reader: Reader) -> None:
         """Put back what it holds. A copy replaces a message that its queue might soon drop."""
-        if reader.worn and not self.layout.is_own(reader.queue):
+        # A policy's delivery-limit overrides Duto's, and listing must not drop a dead letter.
+        if reader.worn and (":" in reader.queue or not self.layout.is_own(reader.queue)):
             copies = {
                 tag: Publication(reader.queue, message.body, renewed_properties(message))
                 for tag, message in reader.worn.items()

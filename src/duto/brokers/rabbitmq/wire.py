@@ -16,6 +16,7 @@ from duto.envelope import (
     END_OF_TIME,
     JSON,
     MAX_HEADER_BYTES,
+    MAX_HINT_BYTES,
     MAX_KEY_BYTES,
     MAX_PRIORITY,
     MSGPACK,
@@ -77,6 +78,8 @@ def new_properties(envelope: Envelope, marks: dict[str, Any] | None = None) -> B
         headers["duto-ttl"] = max(1, _microseconds(envelope.ttl))
     if envelope.blob is not None:
         headers["duto-blob"] = envelope.blob
+    if envelope.hint is not None:
+        headers["duto-hint"] = envelope.hint
     if own := envelope.headers:
         if len(own) <= PLAIN_HEADERS and all(map(_is_plain, own)):
             headers.update(own)
@@ -141,6 +144,7 @@ def to_delivery(message: Received) -> Delivery:
         headers=_own_headers(headers) or None,
         ttl=_number(headers.get("duto-ttl")) / 1e6 or None,
         blob=_name(headers.get("duto-blob")),
+        hint=_name(headers.get("duto-hint"), MAX_HINT_BYTES),
     )
     return Delivery(message.tag, envelope, *marks_of(message))
 
@@ -215,8 +219,8 @@ def _sent_at(stated: float | None) -> float:
     return float(stated) if stated and stated < END_OF_TIME else time.time()
 
 
-def _name(value: object) -> str | None:
-    fits = isinstance(value, str) and "\0" not in value and len(value.encode()) <= MAX_KEY_BYTES
+def _name(value: object, most_bytes: int = MAX_KEY_BYTES) -> str | None:
+    fits = isinstance(value, str) and "\0" not in value and len(value.encode()) <= most_bytes
     return str(value) if fits and value else None
 
 
