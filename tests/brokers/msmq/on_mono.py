@@ -11,7 +11,7 @@ from duto.brokers.records import Claim, Depth, Settlement
 from duto.envelope import BYTES, Envelope, Outgoing
 from duto.errors import BrokerError, LeaseLost, UsageError
 from tests import conftest
-from tests.conformance import test_leases, test_queue
+from tests.conformance import test_hint, test_leases, test_queue
 from tests.conformance.holder import Holder, depth, message, texts
 
 broker, connect, runner = conftest.broker, conftest.connect, conftest.runner
@@ -37,7 +37,7 @@ OMITTED = {
 }
 CONFORMANCE = {
     name: test
-    for module in (test_queue, test_leases)
+    for module in (test_queue, test_leases, test_hint)
     for name, test in vars(module).items()
     if name.startswith("test_")
 }
@@ -102,7 +102,7 @@ def test_the_whole_envelope_survives_a_retry(broker, runner):
 
 
 def test_another_programs_message_keeps_its_id_label_and_correlation(broker, runner):
-    request = "01234567-89ab-cdef-0123-456789abcdef\\12"
+    request = "01234567-89ab-cdef-0123-456789abcdef\\2147483647"
     dotnet_send("in", Label="order", CorrelationId=request, Extension=b"its own")
     [first] = runner.gather(1)
     assert b"<string>hello</string>" in first.envelope.body

@@ -16,11 +16,15 @@ _PASSING = {
     "RemoteMachineNotAvailable": "Check the host's name and its firewall.",
     "InsufficientResources": "Check its quotas and its disk.",
     **dict.fromkeys(("MessageStorageFailed", "QueueNotAvailable", "QueueDeleted"), ""),
+    # Deleted while it was open. The repeat makes it again, or says that it cannot.
+    **dict.fromkeys(("QueueNotFound", "CorruptedQueueWasDeleted"), ""),
+    **dict.fromkeys(("NoDs", "DsError"), "Check that a domain controller answers."),
     **dict.fromkeys(("StaleHandle", "InvalidHandle", "OperationCanceled", "Generic"), ""),
     **dict.fromkeys(("TransactionSequence", "MessageAlreadyReceived", "IOTimeout"), ""),
 }
 _LASTING = {
-    "AccessDenied": "Let this account send, peek, receive and get properties on the queues.",
+    "AccessDenied": "On the queues, this account needs Get Properties, and Peek Message to look, "
+    "Send Message to send, and Receive Message to run filters, receive or purge.",
     "SharingViolation": "Stop the program that has the queue open with DenySharedReceive.",
 }
 
@@ -35,6 +39,8 @@ class Place(NamedTuple):
 class Handle(NamedTuple):
     name: str
     queue: Any
+    viewer: Any
+    """The same queue, opened only to peek, which needs no right to receive."""
     transactional: bool
 
 
@@ -74,13 +80,14 @@ class Client:
     def find(self, name: str) -> Handle | None:
         key = name.lower()
         if key not in self._handles and self._exists(name):
-            queue = self._api.MessageQueue(self._path(name))
-            queue.MessageReadPropertyFilter.ClearAll()
+            queue, viewer = self._api.MessageQueue(self._path(name)), self._open_to_peek(name)
+            for reader in queue, viewer:
+                reader.MessageReadPropertyFilter.ClearAll()
             for wanted in _PROPERTIES:
-                setattr(queue.MessageReadPropertyFilter, wanted, True)
+                setattr(viewer.MessageReadPropertyFilter, wanted, True)
             # A private queue on another machine cannot be asked.
             transactional = queue.Transactional if self.is_local else self._address.transactional
-            self._handles[key] = Handle(name, queue, transactional)
+            self._handles[key] = Handle(name, queue, viewer, transactional)
         handle = self._handles.get(key)
         if handle is not None and handle.name != name:
             raise UsageError(f"{handle.name!r} and {name!r} are one queue on MSMQ. Rename one.")
@@ -111,25 +118,37 @@ class Client:
                 if stored and (keep is None or keep(stored)):
                     yield stored
 
-    def commit(self, removals: Sequence[Place], additions: Sequence[tuple[str, Stored]]) -> None:
-        """One transaction for the transactional queues. On the others, add and then remove."""
+    def require_receiving(self, handle: Handle) -> None:
+        """Raises unless this account may receive, since a peek alone would never tell."""
+        _ = handle.queue.ReadHandle
+
+    def commit(self, removals: Sequence[Place], additions: list[tuple[str, Stored]]) -> None:
+        """One transaction for the transactional queues. On the others, add and then remove.
+
+        What is added for good leaves `additions`, so that a repeat sends only the rest.
+        """
         found = [(handle, id) for name, id in removals if (handle := self.find(name))]
         transaction = self._api.MessageQueueTransaction()
-        is_committed = False
+        is_committed, added = False, set[int]()
         transaction.Begin()
         try:
             for handle, id in found:
                 if handle.transactional and not self._remove(handle, id, transaction):
                     raise LeaseLost("Messages that this process held are no longer in MSMQ.")
             targets = [self.ensure(name, self._address.transactional) for name, _ in additions]
-            for handle, (_, stored) in zip(targets, additions, strict=True):
+            for position, (handle, (_, stored)) in enumerate(zip(targets, additions, strict=True)):
                 # With the wrong one of these two calls, MSMQ drops the message and says nothing.
                 within = [transaction] if handle.transactional else []
                 handle.queue.Send(self._message(stored, handle.transactional), *within)
+                if not within:
+                    added.add(position)
             if any(handle.transactional for handle in (*targets, *(h for h, _ in found))):
                 transaction.Commit()
                 is_committed = True
         finally:
+            additions[:] = [
+                a for n, a in enumerate(additions) if not is_committed and n not in added
+            ]
             if not is_committed:
                 with suppress(self._system.Exception):
                     transaction.Abort()
@@ -160,23 +179,32 @@ class Client:
         for name in list(self._locks):
             self.unlock(name)
         while self._handles:
-            with suppress(self._system.Exception):
-                self._handles.popitem()[1].queue.Close()
+            _, handle = self._handles.popitem()
+            for queue in handle.queue, handle.viewer:
+                with suppress(self._system.Exception):
+                    queue.Close()
 
     def _path(self, name: str) -> str:
         return self._address.path(name)
 
     def _exists(self, name: str) -> bool:
-        if self.is_local:
-            return bool(self._api.MessageQueue.Exists(self._path(name)))
-        # A send to a missing queue on another machine would seem to succeed.
-        probe = self._api.MessageQueue(self._path(name), self._api.QueueAccessMode.Peek)
+        """Not by `MessageQueue.Exists`, which is also false while the service is stopped."""
+        probe = self._open_to_peek(name)
         try:
-            with self._ignoring("QueueNotFound"):
-                return probe.ReadHandle is not None
-            return False
+            # A send to a missing queue on another machine would seem to succeed.
+            _ = probe.FormatName if self.is_local else probe.ReadHandle
+        except self._api.MessageQueueException as error:
+            if _code(error) == "QueueNotFound":
+                return False
+            if self.is_local:
+                raise
+            # MSMQ stores a send until that machine answers. A read meets the fault itself.
         finally:
             probe.Close()
+        return True
+
+    def _open_to_peek(self, name: str) -> Any:
+        return self._api.MessageQueue(self._path(name), self._api.QueueAccessMode.Peek)
 
     def _open_exclusively(self, name: str) -> Any:
         deny_shared_receive, enable_cache = True, False
@@ -187,7 +215,7 @@ class Client:
         return None
 
     def _walk(self, handle: Handle) -> Generator[Any, None, None]:
-        cursor = handle.queue.GetMessageEnumerator2()
+        cursor = handle.viewer.GetMessageEnumerator2()
         try:
             while cursor.MoveNext():
                 yield cursor
@@ -195,7 +223,7 @@ class Client:
             cursor.Close()
 
     def _current(self, handle: Handle, cursor: Any, *, with_body: bool) -> Stored | None:
-        handle.queue.MessageReadPropertyFilter.Body = with_body
+        handle.viewer.MessageReadPropertyFilter.Body = with_body
         with self._ignoring("MessageAlreadyReceived", "IOTimeout"):
             message = cursor.Current
             body = self._system.IO.MemoryStream()
@@ -215,7 +243,6 @@ class Client:
 
     def _remove(self, handle: Handle, id: str, *transaction: Any) -> bool:
         """False if the message is gone."""
-        handle.queue.MessageReadPropertyFilter.Body = False
         with suppress(self._system.InvalidOperationException):
             self._receive(handle, id, *transaction)
             return True

@@ -40,9 +40,16 @@ class MonoClient(Client):
 
     def _exists(self, name: str) -> bool:
         # It knows only this process's queues, and declares any queue when it is used.
-        if not super()._exists(name):
+        if not self._api.MessageQueue.Exists(self._path(name)):
             self._api.MessageQueue.Create(self._path(name), self._address.transactional)
         return True
+
+    def _open_to_peek(self, name: str) -> Any:
+        # It has no access modes, and no rights.
+        return self._api.MessageQueue(self._path(name))
+
+    def require_receiving(self, handle: Handle) -> None:
+        pass
 
     def _open_exclusively(self, name: str) -> Any:
         # It ignores DenySharedReceive. An exclusive AMQP queue does the same.
@@ -58,7 +65,7 @@ class MonoClient(Client):
     def _walk(self, handle: Handle) -> Generator[Any, None, None]:
         # Only the obsolete enumerator exists. Messages are pushed to it, so it is at the end when
         # none has come by the time the queue answers a passive declaration.
-        cursor, no_wait = handle.queue.GetMessageEnumerator(), self._system.TimeSpan.Zero
+        cursor, no_wait = handle.viewer.GetMessageEnumerator(), self._system.TimeSpan.Zero
         try:
             channel = self._private(cursor, "delegateEnumerator", "Model")
             while True:

@@ -47,13 +47,18 @@ class MsmqQueue(Queue):
         self._held: dict[str, dict[str, tuple[Place, Marks]]] = defaultdict(dict)
         self._settled = ("", 0)
         """The lease and the number of the last round whose settlement is committed."""
+        self._unsent: tuple[object, list[tuple[str, Stored]]] = None, []
+        """The last call that added messages, and those that it has yet to add."""
 
     def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
         with self._calling() as client:
             if messages and capacity is not None:
                 load = self._depth(client, messages[0].pipe, capacity).load
                 messages = messages[: max(0, capacity - load)]
-            client.commit([], [self._addition(client, message) for message in messages])
+            if self._unsent[0] != list(messages):
+                self._unsent = list(messages), [self._addition(client, m) for m in messages]
+            client.commit([], self._unsent[1])
+            self._unsent = None, []
         return [message.envelope.id for message in messages]
 
     def exchange(self, round: Round) -> Reply:
@@ -186,9 +191,11 @@ class MsmqQueue(Queue):
                 marks = Marks(delivery.attempts, False, 0.0, now, death.error, death.traceback)
                 additions.append((pipe + DEAD, to_stored(delivery.envelope, marks)))
                 leaving.append((pipe, delivery))
+        if self._unsent[0] != (round.lease.id, round.number):
+            self._unsent = (round.lease.id, round.number), additions
         try:
             if leaving or additions:
-                client.commit([self._holding(*one)[0] for one in leaving], additions)
+                client.commit([self._holding(*one)[0] for one in leaving], self._unsent[1])
         except LeaseLost:
             self._release(client, everything=True)
             raise
@@ -213,6 +220,8 @@ class MsmqQueue(Queue):
             )
         if not client.lock(pipe + LOCK):
             return
+        for name in pipe, pipe + LATER:
+            client.require_receiving(client.ensure(name, self._transactional[pipe]))
 
         def note_wait(due_at: float) -> None:
             wait = max(0.0, due_at - reply.now)

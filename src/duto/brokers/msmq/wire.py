@@ -19,7 +19,9 @@ LABEL_BYTES = 2 * 249
 _MAGIC = b"\0duto"
 _VERSION = 1
 _FRAMING_BYTES = 64
-_MESSAGE_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\\\d{1,9}", re.A | re.I)
+_MESSAGE_ID = re.compile(
+    r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\\(-?\d{1,10})", re.A | re.I
+)
 
 
 class Stored(NamedTuple):
@@ -60,14 +62,21 @@ def to_stored(envelope: Envelope, marks: Marks) -> Stored:
     )
     headers = envelope.headers or {}
     label = headers.get("Label", "").encode("utf-16-le")[:LABEL_BYTES]
-    correlation_id = headers.get("CorrelationId", "")
     return Stored(
         envelope.body,
         _MAGIC + bytes([_VERSION]) + pack((head, marks)),
         label.decode("utf-16-le", errors="ignore"),
-        correlation_id if _MESSAGE_ID.fullmatch(correlation_id) else "",
+        _as_message_id(headers.get("CorrelationId", "")),
         envelope.priority,
     )
+
+
+def _as_message_id(text: str) -> str:
+    """Its number has four bytes, which .NET reads as signed and MSMQ's other clients do not."""
+    match = _MESSAGE_ID.fullmatch(text)
+    if match is None or not -(2**31) <= (number := int(match[2])) < 2**32:
+        return ""
+    return f"{match[1]}\\{number - 2**32 if number >= 2**31 else number}"
 
 
 def from_stored(stored: Stored) -> tuple[Envelope, Marks]:
