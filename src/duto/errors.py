@@ -1,7 +1,15 @@
 """What Duto raises, and what a filter raises to steer a message."""
 
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 MAX_SECONDS = 10 * 365 * 24 * 3600
 """The longest that any delay or timeout may be."""
+
+_SPARE_DESCRIPTORS = 4
+"""As many as opening one SQLite file takes."""
 
 
 class DutoError(Exception):
@@ -21,6 +29,12 @@ class PipeFull(DutoError):
 
 class BrokerError(DutoError):
     """The broker refused something, and trying again would not help."""
+
+    def __init__(self, *arguments: object) -> None:
+        # Clients report this cause as a server out of reach, or a file that cannot be opened.
+        if len(arguments) == 1 and (why := descriptor_shortage()) and why not in str(arguments[0]):
+            arguments = (f"{arguments[0]} {why}",)
+        super().__init__(*arguments)
 
 
 class BrokerUnavailable(BrokerError):
@@ -43,3 +57,43 @@ class Defer(Exception):
             raise UsageError(f"Defer takes a number of seconds, up to ten years, not {seconds!r}.")
         super().__init__(seconds)
         self.seconds = seconds
+
+
+def descriptor_shortage(error: BaseException | None = None) -> str:
+    """What to say if the error, or a trial, shows that no more files can be opened."""
+    code = getattr(error, "errno", None) if issubclass(type(error), OSError) else None
+    if code not in (errno.EMFILE, errno.ENFILE):
+        code = _try_descriptors()
+    if code == errno.ENFILE:
+        return "The system has run out of file descriptors (too many open files). Close some."
+    if code != errno.EMFILE:
+        return ""
+    limit = f" of {os.sysconf('SC_OPEN_MAX')}" if hasattr(os, "sysconf") else ""
+    return (
+        f"This process has run out of file descriptors: too many open files for its limit{limit}. "
+        "Raise the limit (`ulimit -n`), or close files and sockets."
+    )
+
+
+def _try_descriptors() -> int | None:
+    opened = []
+    try:
+        for _ in range(_SPARE_DESCRIPTORS):
+            opened.append(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        return error.errno
+    finally:
+        for descriptor in opened:
+            os.close(descriptor)
+    return None
+
+
+@contextmanager
+def explaining_shortage() -> Iterator[None]:
+    """Turn what Duto's own work raises for want of file descriptors into an error that says so."""
+    try:
+        yield
+    except (OSError, ImportError) as error:
+        if why := descriptor_shortage(error):
+            raise DutoError(why) from error
+        raise

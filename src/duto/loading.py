@@ -5,20 +5,26 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from duto.errors import DutoError, UsageError
+from duto.errors import DutoError, UsageError, descriptor_shortage
 from duto.plan import CodeRef
+from duto.system import forks, imports
+from duto.text import storable
+
+MAX_FAILURE_CHARACTERS = 100_000
 
 _PACKAGE = str(Path(__file__).parent)
 _importing: list[str] = []
 
 url_overrides: dict[tuple[str, str | None], str] = {}
 """The URL that the running pipeline really uses, by its name and the URL in its code."""
+
+imports.protect_standard_modules()
 
 
 class CodeError(DutoError):
@@ -37,7 +43,8 @@ def refuse_while_importing(call: str) -> None:
 def _guarded(what: str) -> Iterator[None]:
     _importing.append(what)
     try:
-        yield
+        with forks.ending_children():
+            yield
     finally:
         _importing.pop()
 
@@ -58,6 +65,7 @@ def import_file(path: Path) -> ModuleType:
     if getattr(sys.modules.get(name), "__file__", None) == str(path):
         return sys.modules[name]
     if name in sys.modules or name in sys.stdlib_module_names:
+        imports.reserved.add(name)
         name = f"_duto_{name}"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
@@ -100,7 +108,7 @@ def locate(code: Any, pipeline: object, filter_name: str) -> CodeRef:
     if home and _attribute(home, path) is code:
         return _reference(home, path, filter_name, through_pipeline=False)
     # A script comes last, since it may have only imported the pipeline.
-    for module in sorted(sys.modules.values(), key=lambda m: m is sys.modules["__main__"]):
+    for module in sorted(sys.modules.values(), key=lambda m: m is sys.modules.get("__main__")):
         for name, value in list(getattr(module, "__dict__", {}).items()):
             if value is pipeline:
                 return _reference(module, name, filter_name, through_pipeline=True)
@@ -135,11 +143,30 @@ def not_importable(filter_name: str) -> UsageError:
     )
 
 
+def class_name(error: BaseException) -> str:
+    """With its module, and read past any metaclass."""
+    module, name = (vars(type)[key].__get__(type(error)) for key in ("__module__", "__qualname__"))
+    return f"{module}.{name}" if type(module) is str and module != "builtins" else str(name)
+
+
 def user_traceback(error: BaseException) -> str:
-    """A traceback that starts at the user's own code."""
-    frames = error.__traceback__
+    """A traceback that starts at the user's own code. It never raises."""
+    frames = vars(BaseException)["__traceback__"].__get__(error)
     while frames and frames.tb_frame.f_code.co_filename.startswith(
         (_PACKAGE, "<frozen importlib", importlib.__file__)
     ):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    with suppress(BaseException):
+        return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    with suppress(BaseException):
+        stack = "".join(traceback.format_tb(frames))
+        return f"Traceback (most recent call last):\n{stack}{class_name(error)}"
+    return class_name(error)
+
+
+def load_failure(error: BaseException) -> str:
+    """The traceback of code that failed to load, and any cause of it that Duto can see."""
+    text = storable(user_traceback(error), MAX_FAILURE_CHARACTERS)
+    if shortage := descriptor_shortage(error):
+        return f"{text}\n{shortage}"
+    return text + imports.name_clash(text)

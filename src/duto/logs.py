@@ -1,7 +1,9 @@
 """Log lines on standard error, tagged with the filter and trace that they came from."""
 
 import logging
+import os
 import sys
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
@@ -40,6 +42,38 @@ def show(logger: logging.Logger, log_format: str) -> logging.Handler | None:
     return handler
 
 
+def shield(logger: logging.Logger) -> None:
+    """Keep a logger of Duto's working, and harmless, whatever set-up users' code has given it."""
+    logger.disabled = False  # By default, `dictConfig` disables every logger that it does not name.
+
+    def make_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        try:
+            return type(logger).makeRecord(logger, *arguments, **keywords)
+        except Exception:
+            return logging.LogRecord(*arguments[:8])
+
+    def handle(record: logging.LogRecord) -> None:
+        try:
+            type(logger).handle(logger, record)
+        except Exception as error:
+            write_line(f"{_Text().format(record)} (a log handler raised {type(error).__name__})")
+
+    vars(logger).update(makeRecord=make_record, handle=handle)
+
+
+def write_line(line: str) -> None:
+    """To standard error, even if users' code has closed or broken `sys.stderr`."""
+    try:
+        # Looked up each time, because a progress bar takes standard error over.
+        sys.stderr.write(line + "\n")
+    except Exception:
+        with suppress(OSError):
+            os.write(2, line.encode(errors="backslashreplace") + b"\n")
+    else:
+        with suppress(Exception):
+            sys.stderr.flush()
+
+
 def _tags(record: logging.LogRecord) -> dict[str, str]:
     tags = {name: getattr(record, f"duto_{name}", None) for name in ("filter", "trace")}
     return {name: value for name, value in tags.items() if value}
@@ -48,9 +82,7 @@ def _tags(record: logging.LogRecord) -> dict[str, str]:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            # Looked up each time, because a progress bar takes standard error over.
-            sys.stderr.write(self.format(record) + "\n")
-            sys.stderr.flush()
+            write_line(self.format(record))
         except Exception:
             self.handleError(record)
 

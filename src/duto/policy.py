@@ -13,6 +13,8 @@ MAX_LONE_STRIKES = 10
 ISOLATING_STRIKES = 3
 """From here on a message has its filter to itself, so that others are not struck with it."""
 
+_jitter = random.SystemRandom().uniform  # Users' code may seed the shared generator.
+
 
 class Verdict(IntEnum):
     RETRY = 0
@@ -43,7 +45,7 @@ def after_failure(spec: FilterSpec, delivery: Delivery, failure: Failure) -> Put
         return Death(delivery, failure.error, failure.traceback)
     doubled = spec.backoff * 2.0 ** min(delivery.attempts - 1, 60)
     # Jitter only adds, so that no try comes sooner than `backoff` says.
-    return PutBack(delivery, min(doubled * random.uniform(1, 1.25), MAX_BACKOFF_SECONDS))
+    return PutBack(delivery, min(doubled * _jitter(1, 1.25), MAX_BACKOFF_SECONDS))
 
 
 def expired(delivery: Delivery, now: float) -> Death | None:

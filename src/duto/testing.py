@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,9 +23,9 @@ from duto.pipeline import Pipeline
 from duto.plan import FilterSpec, Plan
 from duto.policy import Verdict, after_failure, expired
 from duto.text import did_you_mean, listed
+from duto.worker.caller import Caller
 from duto.worker.hop import Hop
 from duto.worker.protocol import Outcome
-from duto.worker.serving import Caller
 
 __all__ = ["DeadLetter", "Result", "run"]
 
@@ -57,7 +58,7 @@ def run(app: Pipeline, inputs: Mapping[str, Iterable[Any]]) -> Result:
     if not _is_loop_running():
         return _run(app, inputs)
     with ThreadPoolExecutor(1) as thread:  # Async filters need a loop of their own.
-        return thread.submit(_run, app, inputs).result()
+        return thread.submit(copy_context().run, _run, app, inputs).result()
 
 
 def _is_loop_running() -> bool:
@@ -84,9 +85,8 @@ def _run(app: Pipeline, inputs: Mapping[str, Iterable[Any]]) -> Result:
         trial = _Trial(plan)
         undo.callback(trial.store.close)
         for spec in plan.filters:
-            caller = Caller(
-                partial(Hop, plan, spec, declared.code[spec.name]), is_async=spec.is_async
-            )
+            code = declared.code[spec.name]
+            caller = Caller(partial(Hop, plan, spec, code), code, owns_process=False)
             undo.callback(caller.close)
             trial.add(spec, caller)
         for pipe, bodies in inputs.items():
@@ -179,7 +179,7 @@ def _make_calls(caller: Caller, calls: list[list[Delivery]]) -> list[list[Outcom
         return [caller.call(deliveries) for deliveries in calls]
     if not spec.is_async:
         with ThreadPoolExecutor(spec.concurrency) as threads:
-            return list(threads.map(caller.call, calls))
+            return caller.loop.wait(lambda: list(threads.map(caller.call, calls)))
     slots = asyncio.Semaphore(spec.concurrency)
 
     async def call(deliveries: list[Delivery]) -> list[Outcome]:
@@ -189,5 +189,4 @@ def _make_calls(caller: Caller, calls: list[list[Delivery]]) -> list[list[Outcom
     async def call_all() -> list[list[Outcome]]:
         return await asyncio.gather(*map(call, calls))
 
-    outcomes: list[list[Outcome]] = caller.run(call_all())
-    return outcomes
+    return caller.loop.run(call_all, caller.context.copy())

@@ -2,13 +2,16 @@
 
 import logging
 import sys
+import threading
+import traceback
 from importlib import import_module
 
 import typer
 
 from duto import logs
 from duto.cli.terminal import say
-from duto.errors import DutoError, UsageError
+from duto.errors import DutoError, UsageError, explaining_shortage
+from duto.system.exiting import exit_soon
 
 _MODULE_OF = {
     **{name: name for name in ("run", "send", "receive", "status", "explain")},
@@ -34,9 +37,10 @@ def main() -> None:
     arguments = sys.argv[1:] or ["--help"]
     if arguments[0] != "run":  # A pipeline's own file may set up logging.
         logs.show(logging.getLogger("duto"), "text")
-    command = typer.main.get_command(_commands(arguments[0]))
     try:
-        code = command.main(arguments, "duto", standalone_mode=False)
+        with explaining_shortage():
+            command = typer.main.get_command(_commands(arguments[0]))
+            code = command.main(arguments, "duto", standalone_mode=False)
     except typer.TyperException as error:
         say(f"duto: {error.format_message().rstrip('.')}. See --help.")
         code = error.exit_code
@@ -45,4 +49,7 @@ def main() -> None:
     except DutoError as error:
         say(f"duto: {error}")
         code = 2 if isinstance(error, UsageError) else 1
-    sys.exit(code)
+    except Exception:  # Python would report it too, but then wait for the pipeline's threads.
+        say(traceback.format_exc().rstrip())
+        code = 1
+    exit_soon(code or 0, threading.enumerate())

@@ -1,10 +1,11 @@
 """Writing to people and to other programs. Users' text stays text."""
 
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from duto import clock
+from duto.logs import write_line
 from duto.text import printable
 
 PLAIN_PROGRESS_SECONDS = 10.0
@@ -14,7 +15,14 @@ Advance = Callable[[int, int | None, str], None]
 
 
 def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    write_line(printable(text))
+
+
+def is_watched() -> bool:
+    """Whether standard error is a terminal. A pipeline's file may have closed or replaced it."""
+    with suppress(AttributeError, ValueError):
+        return sys.stderr.isatty()
+    return False
 
 
 def emit(line: str | bytes) -> None:
@@ -43,7 +51,7 @@ def table(rows: Iterable[Sequence[str]], *, left: int = 1) -> list[str]:
 @contextmanager
 def progress(title: str) -> Iterator[Advance]:
     """A bar on a terminal, and otherwise a plain line now and then."""
-    if not sys.stderr.isatty():
+    if not is_watched():
         yield _PlainProgress(title)
         return
     from rich.console import Console
@@ -67,9 +75,9 @@ def progress(title: str) -> Iterator[Advance]:
 class _PlainProgress:
     def __init__(self, title: str) -> None:
         self._title = title
-        self._said_at = time.monotonic()
+        self._said_at = clock.now()
 
     def __call__(self, done: int, total: int | None, remark: str) -> None:
-        if time.monotonic() - self._said_at > PLAIN_PROGRESS_SECONDS:
-            self._said_at = time.monotonic()
+        if clock.now() - self._said_at > PLAIN_PROGRESS_SECONDS:
+            self._said_at = clock.now()
             say(f"{self._title} {done:,}{f' of {total:,}' if total else ''} {remark}".rstrip())

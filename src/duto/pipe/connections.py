@@ -1,16 +1,16 @@
 """Lending broker connections to the threads of one process."""
 
 import os
-import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from duto import clock
 from duto.brokers import open_broker
 from duto.brokers.interface import Queue
-from duto.errors import BrokerUnavailable
+from duto.errors import BrokerUnavailable, explaining_shortage
 
 T = TypeVar("T")
 
@@ -32,7 +32,8 @@ class Connections:
         try:
             broker = idle.pop()
         except IndexError:
-            broker = open_broker(url, create=self._create)
+            with explaining_shortage():
+                broker = open_broker(url, create=self._create)
         try:
             yield broker
         except BaseException:
@@ -49,14 +50,14 @@ class Connections:
 
     def persist(self, url: str, job: Callable[[], T]) -> T:
         """Repeat a job through a short outage."""
-        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.02
+        deadline, pause = clock.now() + PATIENCE_SECONDS, 0.02
         while True:
             try:
                 result = job()
             except BrokerUnavailable:
-                if url not in self._answered or time.monotonic() > deadline:
+                if url not in self._answered or clock.now() > deadline:
                     raise
-                time.sleep(pause)
+                clock.sleep(pause)
                 pause = min(2 * pause, 1.0)
             else:
                 self._answered.add(url)

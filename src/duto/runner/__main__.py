@@ -1,11 +1,12 @@
 """The child process of `Pipeline.start`."""
 
+import os
 import sys
 import threading
 from contextlib import suppress
 
 from duto import system
-from duto.errors import DutoError
+from duto.errors import DutoError, explaining_shortage
 from duto.runner.background import Launch, Report
 from duto.runner.foreground import supervise
 from duto.runner.runner import Runner
@@ -16,9 +17,9 @@ def main() -> None:
     channel = Channel(system.inherit()[0], Launch)
     launch: Launch = channel.next()
     sys.path[:] = launch.import_path
-    runner = Runner(launch.plan, launch.options)
+    sys.argv[:] = map(os.fsdecode, launch.arguments)
 
-    def stop_when_parent_hangs_up() -> None:
+    def stop_when_parent_hangs_up(runner: Runner) -> None:
         with suppress(EOFError):
             channel.next()
         runner.request_stop()
@@ -26,9 +27,11 @@ def main() -> None:
     def report(error: str | None = None) -> None:
         channel.send(Report(error))
 
-    threading.Thread(target=stop_when_parent_hangs_up, daemon=True).start()
     try:
-        supervise(runner, launch.options.log_format, on_start=report)
+        with explaining_shortage():
+            runner = Runner(launch.plan, launch.options)
+            threading.Thread(target=stop_when_parent_hangs_up, args=(runner,), daemon=True).start()
+            supervise(runner, launch.options.log_format, on_start=report)
     except DutoError as error:
         report(str(error))
     else:

@@ -8,17 +8,19 @@ from typing import Self
 
 from msgspec import Struct
 
-from duto.errors import DutoError
+from duto.errors import DutoError, explaining_shortage
 from duto.loading import import_path
 from duto.plan import Plan, RunOptions
 from duto.runner.preflight import check_brokers, check_options
 from duto.system.channel import start_child
+from duto.worker.protocol import own_arguments
 
 
 class Launch(Struct):
     plan: Plan
     options: RunOptions
     import_path: list[str]
+    arguments: list[bytes]
 
 
 class Report(Struct):
@@ -35,9 +37,10 @@ class BackgroundRun:
         check_brokers(plan)
         self._owner = os.getpid()
         self._has_ended = False
-        self._child = start_child("duto.runner", plan.name, Report)
+        with explaining_shortage():
+            self._child = start_child("duto.runner", plan.name, Report)
         atexit.register(self.stop)
-        self._child.channel.send(Launch(plan, options, import_path()))
+        self._child.channel.send(Launch(plan, options, import_path(), own_arguments()))
         if error := self._next_report().error:
             self._end(error)
 

@@ -5,7 +5,7 @@ import math
 from typing import Protocol
 
 from duto import clock
-from duto.errors import UsageError
+from duto.errors import UsageError, descriptor_shortage
 from duto.loading import CodeError
 from duto.plan import FilterSpec
 from duto.policy import Failure, Verdict
@@ -14,6 +14,7 @@ from duto.runner.process import Errand, WorkerProcess
 from duto.system.resources import Usage
 from duto.text import printable
 from duto.worker.hop import timeout_error
+from duto.worker.loop import CANCEL_SECONDS
 from duto.worker.protocol import (
     Assignment,
     Finished,
@@ -25,8 +26,6 @@ from duto.worker.protocol import (
 log = logging.getLogger("duto")
 
 TAKE_BACK_MARGIN = 0.02
-CANCEL_SECONDS = 2.0
-"""How long an async call has to give way to its cancellation before its worker is killed."""
 MAX_FAILED_STARTS = 5
 
 
@@ -113,7 +112,8 @@ class Crew:
                 worker = WorkerProcess(self._assignment, self._mailbox, self._listen, calls)
                 self.workers.append(worker)
         except OSError as error:
-            self._start_failed(f"No process could be started: {error}. Use fewer workers.")
+            remedy = descriptor_shortage(error) or "Use fewer workers."
+            self._start_failed(f"No process could be started: {error}. {remedy}")
 
     def _stop_if_spent(self, worker: WorkerProcess) -> None:
         if not worker.errands and worker.stop_by == math.inf:
@@ -157,9 +157,12 @@ class Crew:
         """When each call that has overrun began, by its lot."""
         if self._spec.timeout is None:
             return {}
-        limit = self._spec.timeout + (CANCEL_SECONDS if self._spec.is_async else 0)
+        limit = self._spec.timeout + (CANCEL_SECONDS if self._is_async(worker) else 0)
         starts = {number: self._call_start(worker, e) for number, e in worker.errands.items()}
         return {number: start for number, start in starts.items() if start and now - start > limit}
+
+    def _is_async(self, worker: WorkerProcess) -> bool:
+        return self._spec.is_async or worker.slate.is_async
 
     def _call_start(self, worker: WorkerProcess, errand: Errand) -> float:
         return worker.slate.call_started_at[0] if self._spec.is_serial else errand.sent_at
@@ -183,7 +186,7 @@ class Crew:
                 # The call may have ended between the look and the kill.
                 if timed_out.get(number) == start:
                     # An async call that will not be cancelled may be the victim of another.
-                    suspects = len(worker.errands) if self._spec.is_async else 1
+                    suspects = len(worker.errands) if self._is_async(worker) else 1
                     self._blame(errand, timeout_error(self._spec), start, suspects, "timeout")
             elif start and not is_blameless:
                 self._blame(errand, death, start, suspects=len(worker.errands))
@@ -212,4 +215,4 @@ class Crew:
         if not self.has_started or (self._failed_starts >= MAX_FAILED_STARTS and not self.serving):
             raise UsageError(error) if is_usage else CodeError(text)
         log.error("%s\nTrying again shortly.", printable(text))
-        self._hire_at = clock.now() + min(0.1 * 2**self._failed_starts, 60)
+        self._hire_at = clock.now() + min(0.1 * 2 ** min(self._failed_starts, 10), 60)

@@ -2,36 +2,43 @@
 
 import gc
 import logging
-import signal
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from duto import logs
+from duto.errors import explaining_shortage
 from duto.plan import Plan, RunOptions
-from duto.runner.runner import Result, Runner
+from duto.system.descriptors import fill_standard_descriptors
+from duto.system.imports import standard_modules
+from duto.system.signals import stopping_by
+
+with standard_modules():  # `app.run()` imports this after the user's own modules.
+    from duto.runner.runner import Result, Runner
 
 log = logging.getLogger("duto")
 
 SWITCH_SECONDS = 0.001
 COLLECT_AFTER_OBJECTS = 50_000
+LEAST_RECURSION_LIMIT = 1000
 
 
 def run(plan: Plan, options: RunOptions) -> Result:
-    return supervise(Runner(plan, options), options.log_format)
+    with explaining_shortage():
+        fill_standard_descriptors()
+        return supervise(Runner(plan, options), options.log_format)
 
 
 def supervise(
     runner: Runner, log_format: str, on_start: Callable[[], None] = lambda: None
 ) -> Result:
     with ExitStack() as undo:
+        undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), LEAST_RECURSION_LIMIT))
+        logs.shield(log)
         if handler := logs.show(log, log_format):
             undo.callback(log.removeHandler, handler)
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                before = signal.signal(number, lambda *_: runner.request_stop())
-                undo.callback(signal.signal, number, before)
+        undo.enter_context(stopping_by(runner.request_stop))
         # The broker's thread gives up the GIL at each statement, and must not wait long for it.
         undo.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(SWITCH_SECONDS)

@@ -5,15 +5,18 @@ import socket
 import subprocess
 import sys
 from collections import deque
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import msgspec
 
 from duto.envelope import pack
 from duto.system import launch
+from duto.system.descriptors import fill_standard_descriptors
 
 _HEADER_BYTES = 8
 _READ_BYTES = 256 * 1024
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def frame(message: object) -> bytes:
@@ -39,12 +42,15 @@ class Channel:
     def flush(self) -> bool:
         try:
             while self._unsent:
-                self._unsent[0] = self._unsent[0][self.socket.send(self._unsent[0]) :]
+                sent = self.socket.send(self._unsent[0], _NO_SIGPIPE)
+                self._unsent[0] = self._unsent[0][sent:]
                 if not self._unsent[0]:
                     self._unsent.popleft()
         except BlockingIOError:
             return False
-        except OSError:
+        except OSError as error:
+            if error.errno is None:  # From a signal handler of the user's.
+                raise
             self._unsent.clear()  # The next read reports the end.
         return True
 
@@ -54,8 +60,10 @@ class Channel:
             data = self.socket.recv(_READ_BYTES)
         except BlockingIOError:
             return None
-        except OSError:
-            data = b""
+        except OSError as error:
+            if error.errno is None:
+                raise
+            raise EOFError from error
         if not data:
             raise EOFError
         self._received += data
@@ -92,8 +100,13 @@ class Child(NamedTuple):
 
 def start_child(module: str, label: str, incoming: Any, shared_bytes: int = 1) -> Child:
     """Run a module of Duto's in a new interpreter. The label is for `ps`."""
+    fill_standard_descriptors()
     ours, theirs = socket.socketpair()
-    with theirs:
+    with theirs, ExitStack() as undo:
+        undo.enter_context(ours)
+        for end in (ours, theirs):
+            end.setblocking(True)  # Whatever `socket.setdefaulttimeout` was given.
         # -P, so that a user's file named like a standard module cannot break the start.
         process, memory = launch([sys.executable, "-P", "-m", module, label], theirs, shared_bytes)
+        undo.pop_all()
     return Child(process, Channel(ours, incoming), memory)

@@ -7,22 +7,21 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
+
+from duto.system.signals import leave_stops_to_parent
 
 
 def launch(
     command: list[str], connection: socket.socket, shared_bytes: int
 ) -> tuple[subprocess.Popen[bytes], mmap.mmap]:
     """Start a child that shares a socket and some memory, out of the terminal's reach."""
-    with (
-        open(os.memfd_create("duto"), "rb+")  # noqa: PTH123 - a descriptor, not a path.
-        if hasattr(os, "memfd_create")
-        else tempfile.TemporaryFile()
-    ) as backing:
+    with _nameless_file() as backing:
         backing.truncate(shared_bytes)
+        memory = mmap.mmap(backing.fileno(), shared_bytes)
         descriptors = (connection.fileno(), backing.fileno())
         process = subprocess.Popen(
             [*command, *map(str, descriptors)],
@@ -30,7 +29,15 @@ def launch(
             pass_fds=descriptors,
             start_new_session=True,
         )
-        return process, mmap.mmap(backing.fileno(), shared_bytes)
+        return process, memory
+
+
+def _nameless_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("duto"), "rb+")  # noqa: PTH123 - a descriptor, not a path.
+    import tempfile  # Slow to import.
+
+    return tempfile.TemporaryFile()
 
 
 def inherit() -> tuple[socket.socket, mmap.mmap]:
@@ -55,10 +62,7 @@ def end_with_parent() -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     else:
         threading.Thread(target=_die_at_end_of, args=(lifeline,), daemon=True).start()
-    # A service manager signals every process. A handler, unlike SIG_IGN, ends at exec.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.signal(signal.SIGINT, lambda *_: None)
-    os.register_at_fork(after_in_child=_restore_signals)
+    leave_stops_to_parent()
 
 
 def _die_at_end_of(lifeline: int) -> None:
@@ -66,22 +70,17 @@ def _die_at_end_of(lifeline: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _restore_signals() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
 def kill_tree(process: subprocess.Popen[bytes]) -> None:
     import psutil  # Slow to import, and a worker never needs it.
 
     strays = []
     if process.returncode is None:
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             strays = psutil.Process(process.pid).children(recursive=True)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     for stray in strays:  # Those that left the group.
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             stray.kill()
 
 

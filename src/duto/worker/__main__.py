@@ -1,19 +1,24 @@
 """A worker's life: load the filter, serve its runner, close."""
 
+import errno
 import gc
 import io
 import logging
 import os
+import socket
 import sys
-import traceback
+import threading
 from contextlib import suppress
 
 from duto import loading, logs, spans, system
 from duto.errors import UsageError
 from duto.system.channel import Channel
+from duto.system.exiting import exit_now, exit_soon
+from duto.system.signals import leave_stops_to_parent
+from duto.worker.caller import Caller
 from duto.worker.hop import Hop
 from duto.worker.protocol import Assignment, Ready, Slate, StartFailed, ToWorker
-from duto.worker.serving import Caller, serve
+from duto.worker.serving import die, serve
 from duto.worker.traced import TracedHop
 
 
@@ -21,6 +26,7 @@ def _build(assignment: Assignment) -> Caller:
     plan = assignment.plan
     spec = next(spec for spec in plan.filters if spec.name == assignment.filter)
     sys.path[:] = assignment.import_path
+    sys.argv[:] = map(os.fsdecode, assignment.arguments)
     loading.url_overrides[plan.name, plan.declared_url] = plan.url
     if plan.entry is not None:
         loading.import_referred(plan.entry)
@@ -28,36 +34,53 @@ def _build(assignment: Assignment) -> Caller:
     logs.tag_records(spec.name)
     logs.show(logging.getLogger(), assignment.log_format)
     hop = TracedHop if spans.are_wanted() else Hop
-    return Caller(lambda: hop(plan, spec, code), is_async=spec.is_async)
+    caller = Caller(lambda: hop(plan, spec, code), code, owns_process=True)
+    logs.shield(logging.getLogger("duto"))
+    leave_stops_to_parent()  # Again, since the user's code may have set handlers.
+    return caller
 
 
-def _work() -> None:
+def _work(channel: Channel, slate: Slate) -> None:
+    assignment = channel.next()
+    try:
+        caller = _build(assignment)
+    except BaseException as error:
+        is_usage = issubclass(type(error), UsageError)
+        channel.send(StartFailed(str(error) if is_usage else loading.load_failure(error), is_usage))
+        exit_soon(0, threading.enumerate())
+    if type(channel.socket) is not socket.socket:
+        # gevent has patched the module, and a plain socket would block all its threads.
+        channel.socket = socket.socket(fileno=channel.socket.detach())
+        channel.socket.setblocking(True)
+    services = threading.enumerate()
+    gc.freeze()  # What loading made is not searched for cycles again and again.
+    channel.send(Ready())
+    try:
+        serve(caller, channel, slate)
+    except EOFError as error:
+        if getattr(error.__cause__, "errno", None) in (errno.EBADF, errno.ENOTSOCK):
+            logs.write_line(
+                f"The code of {assignment.filter} closed file descriptor "
+                f"{channel.socket.fileno()}, which joins its worker to the runner. "
+                "Close only the descriptors that you opened."
+            )
+        exit_now(1)
+    except BaseException as error:
+        die(error)
+    try:
+        caller.close()
+    except BaseException as error:
+        logs.write_line(loading.user_traceback(error))
+    exit_soon(0, services)
+
+
+def main() -> None:
     connection, memory = system.inherit()
     system.end_with_parent()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or a killed worker's prints would be lost.
-    channel = Channel(connection, ToWorker)
-    assignment = channel.next()
-    try:
-        caller = _build(assignment)
-    except UsageError as error:
-        channel.send(StartFailed(str(error), is_usage=True))
-    except BaseException as error:
-        channel.send(StartFailed(loading.user_traceback(error), is_usage=False))
-    else:
-        gc.freeze()  # What loading made is not searched for cycles again and again.
-        channel.send(Ready())
-        serve(caller, channel, Slate(memory))
-        caller.close()
-
-
-def main() -> None:
-    try:
-        with suppress(EOFError):
-            _work()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)  # A filter's own threads must not keep a broken worker alive.
+    with connection, suppress(EOFError):
+        _work(Channel(connection, ToWorker), Slate(memory))
 
 
 if __name__ == "__main__":

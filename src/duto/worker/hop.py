@@ -1,7 +1,9 @@
 """One call of a filter: from delivered messages to their outcomes."""
 
 import inspect
-import traceback
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import lru_cache, partial
 from types import CoroutineType, GeneratorType
 from typing import Any
 
@@ -9,14 +11,15 @@ from duto.blobs import MissingBlob
 from duto.brokers.records import Delivery
 from duto.codecs import BodyError
 from duto.envelope import MIB, Envelope, Outgoing, pack
-from duto.errors import Defer, Reject, UsageError
-from duto.loading import user_traceback
+from duto.errors import UsageError
 from duto.logs import current_trace
 from duto.message import delivered
 from duto.plan import FilterSpec, Plan
 from duto.policy import Failure, Verdict
 from duto.signatures import Parameter, Signature
-from duto.text import storable
+from duto.system import forks
+from duto.worker.failures import Refused, failure_of
+from duto.worker.loop import Job
 from duto.worker.protocol import Outcome
 from duto.worker.routing import Router
 
@@ -24,16 +27,6 @@ MAX_OUTPUTS = 1_000_000
 MAX_OUTPUT_BYTES = 512 * MIB
 MAX_SETTINGS_BYTES = 180 * MIB
 """Of all but the bodies. PostgreSQL is sent ids and keys as JSON, of at most 256 MiB."""
-MAX_ERROR_CHARACTERS = 2000
-MAX_TRACEBACK_CHARACTERS = 20_000
-
-
-class _Refused(Exception):
-    """Duto's own verdict that no retry could help."""
-
-
-class _TimedOut(Exception):
-    pass
 
 
 def timeout_error(spec: FilterSpec) -> str:
@@ -58,9 +51,21 @@ def _too_much() -> str:
     )
 
 
+# Cached, since asking an abstract class would slow every hop.
+_is_async: Callable[[type], bool] = lru_cache(256)(
+    lambda kind: issubclass(kind, Awaitable | AsyncGenerator)
+)
+
+
 class Hop:
+    run_in_loop: Callable[[Job[list[Outcome]]], list[Outcome]]
+    """Set by the caller, for a filter whose decorator hides that it is async."""
+    interrupts: tuple[type[BaseException], ...] = (KeyboardInterrupt,)
+    """What may come from the user's keyboard, and so is no failure of the call."""
+
     def __init__(self, plan: Plan, spec: FilterSpec, code: Any) -> None:
         self.spec = spec
+        self._pid = os.getpid()
         self._signature = Signature.in_plan(plan, spec, code)
         self._router = Router(plan, spec)
         self._instance: Any = code() if isinstance(code, type) else None
@@ -73,9 +78,10 @@ class Hop:
     def call_one(self, delivery: Delivery) -> Outcome:
         current_trace.set(delivery.envelope.trace)
         try:
-            return self._outcome(delivery, self._function(*self._arguments(delivery)))
-        except KeyboardInterrupt:
-            raise
+            result = self._function(*self._arguments(delivery))
+            if _is_async(type(result)):
+                return self.run_in_loop(partial(self._await, [delivery], None, result))[0]
+            return self._outcome(delivery, result)
         except BaseException as error:
             return self._failed(error)
 
@@ -84,36 +90,64 @@ class Hop:
             return [self.call_one(deliveries[0])]
         batch = _Batch(self, deliveries)
         try:
-            return batch.finish(self._function(batch.values) if batch.values else [])
-        except KeyboardInterrupt:
-            raise
+            results = self._function(batch.values) if batch.values else []
+            if _is_async(type(results)):
+                return self.run_in_loop(partial(self._await, deliveries, batch, results))
+            return batch.finish(results)
         except BaseException as error:
-            return batch.fail(error)
+            return batch.fail(self._failed(error))
 
     async def call_async(self, deliveries: list[Delivery]) -> list[Outcome]:
+        if self.spec.batch is None:
+            current_trace.set(deliveries[0].envelope.trace)
+            try:
+                result = self._function(*self._arguments(deliveries[0]))
+            except BaseException as error:
+                return [self._failed(error)]
+            return await self._await(deliveries, None, result)
+        batch = _Batch(self, deliveries)
+        try:
+            results = self._function(batch.values) if batch.values else []
+        except BaseException as error:
+            return batch.fail(self._failed(error))
+        return await self._await(deliveries, batch, results)
+
+    async def _await(
+        self, deliveries: list[Delivery], batch: "_Batch | None", result: Any
+    ) -> list[Outcome]:
         import asyncio  # Slow to import, and most workers never need it.
 
-        batch = None if self.spec.batch is None else _Batch(self, deliveries)
+        limit = asyncio.timeout(self.spec.timeout)
         try:
-            async with asyncio.timeout(self.spec.timeout) as limit:
+            async with limit:
+                if inspect.isawaitable(result):
+                    result = await result
+                while type(result) is CoroutineType:  # An async wrapper that does not await.
+                    result = await result
                 if batch is not None:
-                    return batch.finish(await self._function(batch.values) if batch.values else [])
-                return [await self._await_one(deliveries[0])]
-        except (Exception, SystemExit, asyncio.CancelledError) as raised:
-            error = _TimedOut() if limit.expired() else raised
-            return [self._failed(error)] if batch is None else batch.fail(error)
+                    return batch.finish(result)
+                if isinstance(result, AsyncGenerator):
+                    return [await self._split_async(deliveries[0], result)]
+                return [self._outcome(deliveries[0], result)]
+        except BaseException as error:
+            if limit.expired():
+                failure = Failure(Verdict.RETRY, timeout_error(self.spec), kind="timeout")
+                outcome = Outcome([], failure=failure)
+            else:
+                outcome = self._failed(error)
+                is_shared = self.spec.concurrency > 1 and not deliveries[0].alone
+                if is_shared and outcome.failure and type(error) is asyncio.CancelledError:
+                    outcome.failure.verdict = Verdict.RUN_ALONE  # Another call may have done it.
+            return [outcome] if batch is None else batch.fail(outcome)
 
-    async def _await_one(self, delivery: Delivery) -> Outcome:
-        current_trace.set(delivery.envelope.trace)
-        result = self._function(*self._arguments(delivery))
-        if inspect.isawaitable(result):
-            return self._outcome(delivery, await result)
+    async def _split_async(self, delivery: Delivery, values: AsyncGenerator[Any, Any]) -> Outcome:
         split = _Split(self._router, delivery.envelope)
         try:
-            async for value in result:
+            async for value in values:
                 split.add(value)
         finally:
-            await result.aclose()
+            await values.aclose()
+        forks.end_if_forked_from(self._pid)
         return split.outcome()
 
     def _arguments(self, delivery: Delivery) -> tuple[Any, ...]:
@@ -121,7 +155,7 @@ class Hop:
         if self.spec.of is None:
             return (self._value(signature.input, delivery.envelope, delivery),)
         if delivery.parts is None:
-            raise _Refused(
+            raise Refused(
                 "The message reached a join with no group: its group was discarded, or it did not "
                 f"come of a message in {self.spec.of!r}. Send the original there."
             )
@@ -136,7 +170,7 @@ class Hop:
                 envelope = self._router.with_body(envelope)
             body = parameter.decode(envelope.body, envelope.content_type, envelope.hint)
         except (BodyError, MissingBlob) as error:
-            raise _Refused(error) from None
+            raise Refused(error) from None
         return delivered(envelope, body, delivery.attempts + 1) if parameter.wants_message else body
 
     def _outcome(self, delivery: Delivery, result: Any) -> Outcome:
@@ -145,47 +179,30 @@ class Hop:
             split = _Split(self._router, source)
             for value in result:
                 split.add(value)
+            forks.end_if_forked_from(self._pid)
             return split.outcome()
+        if forks.is_child:
+            forks.end_if_forked_from(self._pid)
         outputs: list[Outgoing] = []
         if result is not None:
             _route(self._router, source, result, outputs)
         return Outcome(self._router.seal(source, outputs))
 
     def _failed(self, error: BaseException) -> Outcome:
-        if isinstance(error, Defer):
-            return Outcome([], failure=Failure(Verdict.DEFER, "Deferred", delay=error.seconds))
-        if isinstance(error, _TimedOut):
-            return Outcome(
-                [], failure=Failure(Verdict.RETRY, timeout_error(self.spec), kind="timeout")
-            )
-        if isinstance(error, _Refused):
-            text, trace = str(error), ""
-        elif isinstance(error, Reject):
-            text, trace = str(error) or "Rejected", user_traceback(error)
-        else:
-            text = "".join(traceback.format_exception_only(error)).strip()
-            trace = user_traceback(error)
-        verdict = Verdict.REJECT if isinstance(error, Reject | _Refused) else Verdict.RETRY
-        texts = storable(text, MAX_ERROR_CHARACTERS), storable(trace, MAX_TRACEBACK_CHARACTERS)
-        return Outcome([], failure=Failure(verdict, *texts, kind=_kind(error)))
-
-
-def _kind(error: BaseException) -> str:
-    if isinstance(error, _Refused):
-        cause = error.args[0]
-        return _kind(cause) if isinstance(cause, BaseException) else ""
-    name = f"{type(error).__module__}.{type(error).__qualname__}"
-    return storable(name.removeprefix("builtins."), MAX_ERROR_CHARACTERS)
+        forks.end_if_forked_from(self._pid, error)
+        if issubclass(type(error), self.interrupts):
+            raise error
+        return Outcome([], failure=failure_of(error))
 
 
 def _route(router: Router, source: Envelope, value: Any, outputs: list[Outgoing]) -> None:
     if type(value) is CoroutineType:
         value.close()
-        raise _Refused("The filter returned a coroutine. Define it, and its wrappers, as async.")
+        raise Refused("One of the filter's outputs is a coroutine. Await it first.")
     try:
         router.add(source, value, outputs)
     except UsageError as error:
-        raise _Refused(error) from None
+        raise Refused(error) from None
 
 
 class _Split:
@@ -202,7 +219,7 @@ class _Split:
         _route(self._router, self._source, value, self._outputs)
         self._bytes += sum(len(output.envelope.body) for output in self._outputs[before:])
         if len(self._outputs) > MAX_OUTPUTS or self._bytes > MAX_OUTPUT_BYTES:
-            raise _Refused(_too_much())
+            raise Refused(_too_much())
 
     def outcome(self) -> Outcome:
         return Outcome(self._router.seal(self._source, self._outputs))
@@ -220,16 +237,17 @@ class _Batch:
             try:
                 self.values += hop._arguments(delivery)
                 self._passed[index] = delivery
-            except Exception as error:
+            except BaseException as error:
                 self._outcomes[index] = hop._failed(error)
 
     def finish(self, results: Any) -> list[Outcome]:
+        forks.end_if_forked_from(self._hop._pid)
         count = len(self._passed)
         if results is None and not self._hop.spec.to:
             results = [None] * count
         if not isinstance(results, list | tuple) or len(results) != count:
             gave = len(results) if isinstance(results, list | tuple) else type(results).__name__
-            raise _Refused(
+            raise Refused(
                 "A batch filter must return a list of the same length as its input, with None "
                 f"for a message that it drops. Given {count}, it returned {gave}."
             )
@@ -243,10 +261,10 @@ class _Batch:
                 self._outcomes[index] = self._hop._failed(error)
         return self._in_order()
 
-    def fail(self, error: BaseException) -> list[Outcome]:
-        outcome = self._hop._failed(error)
-        if outcome.failure and len(self._passed) > 1 and not isinstance(error, Defer):
-            outcome.failure.verdict = Verdict.RUN_ALONE
+    def fail(self, outcome: Outcome) -> list[Outcome]:
+        failure = outcome.failure
+        if failure and len(self._passed) > 1 and failure.verdict is not Verdict.DEFER:
+            failure.verdict = Verdict.RUN_ALONE
         self._outcomes |= dict.fromkeys(self._passed, outcome)
         return self._in_order()
 

@@ -1,6 +1,8 @@
 """What a runner and its worker say to each other."""
 
 import mmap
+import os
+import sys
 
 import msgspec
 from msgspec import Struct
@@ -13,11 +15,17 @@ from duto.policy import Failure, Verdict
 SHARED_BYTES = MIB
 
 
+def own_arguments() -> list[bytes]:
+    return [os.fsencode(str(argument)) for argument in sys.argv]
+
+
 class Assignment(Struct, tag=True):
     plan: Plan
     filter: str
     import_path: list[str]
     log_format: str
+    arguments: list[bytes] = msgspec.field(default_factory=own_arguments)
+    """The runner's `sys.argv`, which the user's file may read each time that it is imported."""
 
 
 class Lot(Struct, tag=True):
@@ -91,7 +99,16 @@ class Slate:
         """Zero between calls."""
         self.progress = view[8:16].cast("Q")
         """Outcomes in the high half and their bytes in the low, so that both change at once."""
-        self.outcomes = view[16:]
+        self._is_async = view[16:24]
+        self.outcomes = view[24:]
+
+    @property
+    def is_async(self) -> bool:
+        """A filter that is not declared async has given something to await."""
+        return bool(self._is_async[0])
+
+    def mark_async(self) -> None:
+        self._is_async[0] = 1
 
     def clear(self) -> None:
         self.call_started_at[0] = 0.0
@@ -102,5 +119,5 @@ class Slate:
         return count, bytes(self.outcomes[:used])
 
     def release(self) -> None:
-        for view in (self.call_started_at, self.progress, self.outcomes):
+        for view in (self.call_started_at, self.progress, self._is_async, self.outcomes):
             view.release()

@@ -4,7 +4,6 @@ import logging
 import os
 import random
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,14 +11,16 @@ from pathlib import Path
 
 import apsw
 
+from duto import clock
 from duto.brokers.sqlite.schema import APPLICATION_ID, MIGRATIONS
-from duto.errors import BrokerError, BrokerUnavailable, DutoError, UsageError
+from duto.errors import BrokerError, BrokerUnavailable, DutoError, UsageError, descriptor_shortage
 
 log = logging.getLogger("duto")
 
 LOCK_NOTICE_SECONDS = 3.0
 LOCK_PATIENCE_SECONDS = 30.0
 _PASSING_FAULTS = (apsw.FullError, apsw.IOError, apsw.ProtocolError, apsw.NoMemError)
+_jitter = random.SystemRandom().uniform  # Users' code may seed the shared generator.
 
 
 class Database:
@@ -121,6 +122,8 @@ class Database:
     def _explain(self, error: apsw.Error) -> DutoError:
         if isinstance(error, apsw.NotADBError):
             return self._foreign()
+        if isinstance(error, apsw.CantOpenError) and descriptor_shortage():
+            return BrokerError(f"Cannot open {self.path}.")  # The error adds the cause.
         if isinstance(error, apsw.CantOpenError | apsw.ReadOnlyError | apsw.PermissionsError):
             return UsageError(
                 f"Cannot open {self.path} for writing. Check that it is a file, and that its "
@@ -153,15 +156,15 @@ def _transaction(connection: apsw.Connection, *, write: bool) -> Iterator[None]:
 
 def _use_wal(connection: apsw.Connection) -> None:
     # This switch can answer "busy" without calling the busy handler, when processes race to it.
-    deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+    deadline = clock.now() + LOCK_PATIENCE_SECONDS
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL").fetchall()
             return
         except apsw.BusyError:
-            if time.monotonic() > deadline:
+            if clock.now() > deadline:
                 raise
-            time.sleep(random.uniform(0.001, 0.01))
+            clock.sleep(_jitter(0.001, 0.01))
 
 
 class _LockWaiter:
@@ -174,13 +177,13 @@ class _LockWaiter:
 
     def __call__(self, tries: int) -> bool:
         if tries == 0:
-            self._since, self._said = time.monotonic(), False
-        waited = time.monotonic() - self._since
+            self._since, self._said = clock.now(), False
+        waited = clock.now() - self._since
         if waited > LOCK_NOTICE_SECONDS and not self._said:
             self._said = True
             log.warning("Waiting for %s, which another process has locked.", self._path)
         longest = min(0.0003 + waited / 10, 0.002)
-        time.sleep(random.uniform(0.1, 1) * longest if waited < LOCK_NOTICE_SECONDS else 0.02)
+        clock.sleep(_jitter(0.1, 1) * longest if waited < LOCK_NOTICE_SECONDS else 0.02)
         return waited < LOCK_PATIENCE_SECONDS
 
 

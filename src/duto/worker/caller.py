@@ -1,0 +1,99 @@
+"""Building a filter, and calling it from plain code, each time in a context of its own."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+from duto.brokers.records import Delivery
+from duto.signatures import function_of, is_async
+from duto.system import forks
+from duto.worker.hop import Hop
+from duto.worker.loop import EventLoop, Job, thread_pool
+from duto.worker.protocol import Outcome
+
+_NESTED_LOOP = re.compile("from a running event loop|another loop is running|is already running")
+
+
+class Caller:
+    """With `owns_process`, no Ctrl-C can arrive, and the thread's event loop is the filter's."""
+
+    def __init__(self, build: Callable[[], Hop], code: Any, *, owns_process: bool) -> None:
+        self.loop = EventLoop(owns_process=owns_process)
+        self.context = copy_context()
+        """What the import and `__init__` have set. Each call gets a copy."""
+        self.on_await: Callable[[], None] = lambda: None
+        """Called when a filter that is not declared async turns out to be."""
+        build = partial(_build, build)
+        try:
+            self.hop = self._build_in_loop(build) if _needs_loop(code) else self.context.run(build)
+        except BaseException:
+            self.loop.close()
+            raise
+        self.hop.run_in_loop = self._run_in_loop
+        if owns_process:
+            self.hop.interrupts = ()
+
+    def call(self, deliveries: list[Delivery]) -> list[Outcome]:
+        if self.hop.spec.is_async:
+            return self.loop.run(partial(self.hop.call_async, deliveries), self.context.copy())
+        return self.context.copy().run(self.hop.call, deliveries)
+
+    def close(self) -> None:
+        try:
+            if inspect.isawaitable(closing := self.context.run(self.hop.close)):
+                self.loop.run(lambda: closing, self.context)
+        finally:
+            self.loop.close()
+
+    def _run_in_loop(self, job: Job[list[Outcome]]) -> list[Outcome]:
+        self.on_await()
+        return self.loop.run(job, copy_context())
+
+    def _build_in_loop(self, build: Callable[[], Hop]) -> Hop:
+        """Async clients expect to be created inside the loop that will use them."""
+
+        async def in_task() -> Hop:
+            with _nested_runs_allowed():
+                return build()
+
+        try:
+            return self.loop.run(in_task, self.context)
+        except RuntimeError as error:
+            if not _NESTED_LOOP.search(str(error)):
+                raise
+        return self.context.run(build)  # Its `__init__` runs a loop by some other means.
+
+
+def _build(build: Callable[[], Hop]) -> Hop:
+    with forks.ending_children():
+        return build()
+
+
+def _needs_loop(code: Any) -> bool:
+    """Only a call can show whether a plain wrapper of an async method is async itself."""
+    return is_async(code) or (inspect.isclass(code) and is_async(inspect.unwrap(function_of(code))))
+
+
+@contextmanager
+def _nested_runs_allowed() -> Iterator[None]:
+    """`asyncio.run` refuses a thread whose loop is running, so give it another thread."""
+    import asyncio
+
+    run, loop = asyncio.run, asyncio.get_running_loop()
+
+    def run_beside(*arguments: Any, **keywords: Any) -> Any:
+        if asyncio._get_running_loop() is not loop:
+            return run(*arguments, **keywords)
+        with thread_pool(1) as thread:
+            return thread.submit(copy_context().run, run, *arguments, **keywords).result()
+
+    asyncio.run = run_beside
+    try:
+        yield
+    finally:
+        if asyncio.run is run_beside:
+            asyncio.run = run

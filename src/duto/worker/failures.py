@@ -1,0 +1,66 @@
+"""What an exception from a filter means for its message. No method of it is trusted."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+
+from duto.errors import Defer, Reject, descriptor_shortage
+from duto.loading import class_name, user_traceback
+from duto.policy import Failure, Verdict
+from duto.text import storable
+
+MAX_ERROR_CHARACTERS = 2000
+MAX_TRACEBACK_CHARACTERS = 20_000
+
+
+class Refused(Exception):
+    """Duto's own verdict that no retry could help."""
+
+
+def failure_of(error: BaseException) -> Failure:
+    with suppress(BaseException):
+        return _judge(error)
+    verdict = Verdict.REJECT if issubclass(type(error), Reject) else Verdict.RETRY
+    text = f"{class_name(error)}: <the exception could not be printed>"
+    return _failure(verdict, text, user_traceback(error), error)
+
+
+def _judge(error: BaseException) -> Failure:
+    if isinstance(error, Refused):
+        cause = error.args[0]
+        return _failure(Verdict.REJECT, str(error), "", None if isinstance(cause, str) else cause)
+    leaves = list(_leaves(error))
+    # The other errors of a group cannot save a message that is unfit, nor may a Defer hide them.
+    if rejects := [leaf for leaf in leaves if isinstance(leaf, Reject)]:
+        text = str(rejects[0]) or "Rejected"
+        return _failure(Verdict.REJECT, text, user_traceback(error), rejects[0])
+    faults = [leaf for leaf in leaves if not isinstance(leaf, Defer)]
+    if not faults:
+        # Checked again, since a subclass can skip the check.
+        delay = max(Defer(leaf.seconds).seconds for leaf in leaves if isinstance(leaf, Defer))
+        return Failure(Verdict.DEFER, "Deferred", delay=float(delay))
+    text = _summary(error) if faults[0] is error else f"{_summary(error)}: {_summary(faults[0])}"
+    if shortage := descriptor_shortage(faults[0]):
+        text += f"\n{shortage}"
+    return _failure(Verdict.RETRY, text, user_traceback(error), error)
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _leaves(member)
+    else:
+        yield error
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def _failure(verdict: Verdict, text: str, trace: str, error: BaseException | None) -> Failure:
+    return Failure(
+        verdict,
+        storable(text, MAX_ERROR_CHARACTERS),
+        storable(trace, MAX_TRACEBACK_CHARACTERS),
+        kind="" if error is None else storable(class_name(error), MAX_ERROR_CHARACTERS),
+    )
