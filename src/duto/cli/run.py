@@ -92,9 +92,7 @@ def run(
 
 
 def _load(target: str, url: str | None, log_format: str) -> Plan:
-    broker_class(
-        SQLITE_PREFIX
-    )  # It takes its clock at import, and the user's file may freeze that.
+    broker_class(SQLITE_PREFIX)  # It takes its clock at import, and the file may freeze that.
     url = None if url is None else resolve_url(url)
     with _start_kept() as folder:
         path = sys.path.copy()

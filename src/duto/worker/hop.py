@@ -33,9 +33,8 @@ def timeout_error(spec: FilterSpec) -> str:
     return f"Timeout: the call overran timeout={spec.timeout:g} s"
 
 
-def pack_outcome(outcome: Outcome) -> bytes:
+def within_limits(outcome: Outcome, packed: bytes) -> bytes:
     """A hop is one commit, so one that no commit could carry is refused."""
-    packed = pack(outcome)
     if len(packed) <= MAX_SETTINGS_BYTES:
         return packed
     bodies = sum(len(output.envelope.body) for output in outcome.outputs)
@@ -78,7 +77,11 @@ class Hop:
     def call_one(self, delivery: Delivery) -> Outcome:
         current_trace.set(delivery.envelope.trace)
         try:
-            result = self._function(*self._arguments(delivery))
+            if self.spec.of is None:  # The commonest hop, spared a call.
+                value = self._value(self._signature.input, delivery.envelope, delivery)
+                result = self._function(value)
+            else:
+                result = self._function(*self._arguments(delivery))
             if _is_async(type(result)):
                 return self.run_in_loop(partial(self._await, [delivery], None, result))[0]
             return self._outcome(delivery, result)

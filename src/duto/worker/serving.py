@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any, NoReturn
 
 from duto import clock
+from duto.envelope import pack
 from duto.loading import user_traceback
 from duto.logs import write_line
 from duto.system.channel import Channel
 from duto.system.exiting import exit_now
 from duto.worker.caller import Caller
-from duto.worker.hop import pack_outcome
+from duto.worker.hop import within_limits
 from duto.worker.loop import thread_pool
 from duto.worker.protocol import Finished, Lot, Outcome, Slate
 
@@ -50,9 +51,10 @@ def _run_serially(lot: Lot, caller: Caller, slate: Slate) -> Finished:
         started_at[0] = start
         outcome = caller.call([delivery])[0] if is_async else new_context().run(call, delivery)
         outcome.took = now() - start
-        packed = pack_outcome(outcome)
+        packed = pack(outcome)
         end = used + len(packed)
         if end > room:
+            packed = within_limits(outcome, packed)
             return Finished(lot.number, count + 1, bytes(outcomes[:used]) + packed)
         outcomes[used:end] = packed
         count, used = count + 1, end
@@ -65,7 +67,8 @@ def _timed(lot: Lot, start: float, outcomes: list[Outcome]) -> Finished:
     took = clock.now() - start
     for outcome in outcomes:
         outcome.took = took
-    return Finished(lot.number, len(outcomes), b"".join(map(pack_outcome, outcomes)))
+    packed = b"".join([within_limits(outcome, pack(outcome)) for outcome in outcomes])
+    return Finished(lot.number, len(outcomes), packed)
 
 
 def die(error: BaseException) -> NoReturn:
