@@ -1,19 +1,21 @@
-"""Fitting a spreadsheet's row to a record type, whatever the header's case or spaces."""
+"""Fitting a table's row to a record type: its names first, and then its cells."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+import re
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import Any, Self
 
 import msgspec
 from msgspec import inspect as types
 
+from duto.codecs.cells import Dialect
+from duto.codecs.columns import MISSING, Column, Misfit, annotation_of, msgspec_check
+from duto.codecs.pydantic_columns import columns_of, is_left_to_pydantic, reads_whole_row
+
 RECORDS = (types.DataclassType, types.StructType, types.TypedDictType)
+_MOST_HEADERS = 64
 
-
-class _Field(NamedTuple):
-    name: str
-    is_text: bool
-    needs_none: bool
-    """It has no default, but allows `None`."""
+Row = dict[Any, Any]
 
 
 def alternatives(info: types.Type) -> list[types.Type]:
@@ -23,11 +25,6 @@ def alternatives(info: types.Type) -> list[types.Type]:
     if isinstance(info, types.UnionType):
         return [choice for member in info.types for choice in alternatives(member)]
     return [] if isinstance(info, types.NoneType) else [info]
-
-
-def _field(name: str, info: types.Type, required: bool) -> _Field:
-    is_text = any(isinstance(t, types.StrType | types.AnyType) for t in alternatives(info))
-    return _Field(name, is_text, required and getattr(info, "includes_none", False))
 
 
 def pydantic_fields(model: type) -> Iterator[tuple[str, types.Type, bool]]:
@@ -45,47 +42,194 @@ def folded(name: str) -> str:
     return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
 
 
+def _quoted(text: object) -> str:
+    return repr(text[:60] + "..." if isinstance(text, str) and len(text) > 60 else text)
+
+
+def _getter(names: list[Any]) -> Callable[[Row], tuple[Any, ...]]:
+    """Unlike `itemgetter`, it gives a tuple for any number of names."""
+    if len(names) == 1:
+        return itemgetter(*names, *names)
+    return itemgetter(*names) if names else lambda row: ()
+
+
+class _Header:
+    """What is worked out once for all the rows that have the same columns."""
+
+    def __init__(self, keys: dict[Any, Any], columns: dict[Any, Column], dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.keys = None if all(name is key for name, key in keys.items()) else [*keys.values()]
+        """The fields' names for the columns, if any differs."""
+        typed = {name: column for name, column in columns.items() if not column.is_text}
+        texts = {name: column for name, column in columns.items() if column.is_text}
+        watched = typed | texts if dialect.separator else typed
+        self.cells_of = _getter(list(watched))
+        patterns = {name: column.plain(dialect) for name, column in typed.items()}
+        self.blanks = []
+        """What an empty cell gives, in the columns that may have one."""
+        whole = ""
+        for name, column in typed.items():
+            try:
+                self.blanks.append((name, keys[name], column.read("", dialect)))
+                whole += patterns[name] + "?\0"
+            except Misfit:
+                whole += patterns[name] + "\0"
+        self.are_plain = re.compile(whole, re.ASCII).match
+        """Takes the cells, each ended by a NUL. One match costs far less than one for each."""
+        self.columns = [
+            (
+                name,
+                keys[name],
+                column,
+                re.compile(patterns.get(name, '(?s)(?!=").*'), re.ASCII).fullmatch,
+            )
+            for name, column in watched.items()
+        ]
+        self.limited = [
+            (name, column)
+            for name, column in watched.items()
+            if column.has_limits and not column.has_parser
+        ]
+
+    def without_blanks(self, row: Row, fitted: Row) -> Row:
+        fitted = fitted.copy()
+        for name, key, value in self.blanks:
+            if row[name]:
+                continue
+            if value is MISSING:
+                del fitted[key]
+            else:
+                fitted[key] = value
+        return fitted
+
+
 class RowFitter:
-    def __init__(self, fields: list[_Field]) -> None:
-        self._exact = {field.name: field for field in fields}
-        self._loose = {folded(field.name): field for field in fields}
+    def __init__(
+        self, columns: list[Column], model: Any = None, others: Column | None = None
+    ) -> None:
+        """`model` is given for pydantic's types, and `others` reads the columns of a mapping."""
+        self._columns = columns
+        self._exact = {key: column for column in columns for key in column.keys}
+        self._loose = {folded(key): key for column in columns for key in reversed(column.keys)}
+        self._model = model
+        self._others = others
+        self._may_fill_in = model is not None and reads_whole_row(model)
+        self._headers: dict[tuple[Any, ...], _Header] = {}
 
     @classmethod
     def of(cls, choices: list[types.Type]) -> Self | None:
-        """A fitter, if the annotation is one record type."""
+        """A fitter, if the annotation is one record type, or a mapping to numbers or the like."""
         record = choices[0] if len(choices) == 1 else None
+        model = getattr(record, "cls", None)
+        if isinstance(record, types.CustomType) or hasattr(model, "__pydantic_fields__"):
+            return cls(columns_of(model), model)
         if isinstance(record, RECORDS):
-            return cls([_field(f.encode_name, f.type, f.required) for f in record.fields])
-        if isinstance(record, types.CustomType):
-            return cls([_field(*field) for field in pydantic_fields(record.cls)])
+            return cls(
+                [
+                    Column((f.encode_name,), annotation_of(f.type), f.required, msgspec_check)
+                    for f in record.fields
+                ]
+            )
+        if isinstance(record, types.DictType):
+            others = Column((), annotation_of(record.value_type), True, msgspec_check)
+            return cls([], others=others) if others.reads_cells else None
         return None
 
-    def names(self, row: dict[Any, Any]) -> dict[Any, Any]:
+    def names(self, row: Row) -> Row:
         """The row with its columns named as the fields are. It may be the same dict."""
         if row.keys() <= self._exact.keys():
             return row
-        named = {}
-        columns: dict[str, str] = {}
-        for column, value in row.items():
-            field = None if column in self._exact else self._loose.get(folded(str(column)))
-            if field is None or field.name in row:
-                named[column] = value
-            elif (rival := columns.setdefault(field.name, column)) != column:
+        keys = (self._headers.get((None, *row)) or self._study(row, None)).keys
+        return row if keys is None else dict(zip(keys, row.values(), strict=True))
+
+    def __call__(self, row: Row, hint: str | None) -> Row:
+        """The row with its names matched and its cells read. It may be the same dict."""
+        header = self._headers.get((hint, *row)) or self._study(row, hint)
+        fitted = row if header.keys is None else dict(zip(header.keys, row.values()))  # noqa: B905
+        cells = header.cells_of(row)
+        for cell in cells:
+            if type(cell) is str:
+                break
+        else:
+            return fitted
+        if type(cells[0]) is type(cells[-1]) is str:
+            try:
+                joined = "\0".join(cells) + "\0"
+                if header.are_plain(joined) and '="' not in joined:
+                    for name, column in header.limited:
+                        if row[name] or column.is_text:
+                            column.checked(row[name])
+                    return header.without_blanks(row, fitted) if "" in cells else fitted
+            except (TypeError, Misfit):
+                pass  # Not every value is text, or one is beyond its limits.
+        return self._read_cells(row, fitted.copy() if fitted is row else fitted, header)
+
+    def _read_cells(self, row: Row, fitted: Row, header: _Header) -> Row:
+        faults, parsed = [], []
+        for name, key, column, is_plain in header.columns:
+            cell = row[name]
+            if type(cell) is not str or (is_plain(cell) and not column.has_limits):
+                continue
+            try:
+                value = column.read(cell, header.dialect)
+            except Misfit as misfit:
+                if not self._may_fill_in:
+                    faults.append(f"column {_quoted(name)} has {_quoted(cell)}{misfit}")
+                value = MISSING
+            if value is MISSING:
+                del fitted[key]
+            else:
+                fitted[key] = value
+                if column.has_parser and column.is_whole_number and value:
+                    parsed.append((name, key, column))
+        for name, key, column in parsed:
+            try:
+                column.interpreted(fitted[key], header.dialect)
+            except Misfit as misfit:
+                if is_left_to_pydantic(self._model, fitted, key):
+                    faults.append(f"column {_quoted(name)} has {_quoted(row[name])}{misfit}")
+        if faults:
+            raise msgspec.ValidationError(" And ".join(faults[:10]))
+        return fitted
+
+    def _study(self, row: Row, hint: str | None) -> _Header:
+        dialect, keys = Dialect.of(hint), self._keys(row)
+        columns = {
+            name: column
+            for name, key in keys.items()
+            if (column := self._exact.get(key, self._others))
+        }
+        if dialect.separator and not self._may_fill_in:
+            self._refuse_missing(keys)
+        if len(self._headers) >= _MOST_HEADERS:
+            self._headers.clear()
+        header = self._headers[hint, *row] = _Header(keys, columns, dialect)
+        return header
+
+    def _keys(self, row: Row) -> dict[Any, Any]:
+        keys = {}
+        claimed: dict[str, Any] = {}
+        for name in row:
+            key = None if name in self._exact else self._loose.get(folded(str(name)))
+            if key is None or any(other in row for other in self._exact[key].keys):
+                keys[name] = name
+            elif (rival := claimed.setdefault(key, name)) != name:
                 raise msgspec.ValidationError(
-                    f"both {rival!r} and {column!r} could be `{field.name}`; rename one"
+                    f"both {rival!r} and {name!r} could be `{key}`; rename one"
                 )
             else:
-                named[field.name] = value
-        return named
+                keys[name] = key
+        return keys
 
-    def __call__(self, row: dict[Any, Any], hint: str | None) -> dict[Any, Any]:
-        fitted: dict[Any, Any] = {}
-        for name, value in self.names(row).items():
-            field = self._exact.get(name)
-            is_cell = field is not None and not field.is_text and isinstance(value, str)
-            if field is not None and is_cell and not (value := value.strip()):
-                if field.needs_none:
-                    fitted[name] = None
-            else:
-                fitted[name] = value
-        return fitted
+    def _refuse_missing(self, keys: dict[Any, Any]) -> None:
+        given = set(keys.values())
+        missing = [
+            f"{column.keys[0]!r} ({column.form})"
+            for column in self._columns
+            if column.is_required and column.keys and given.isdisjoint(column.keys)
+        ]
+        if missing:
+            names = ", ".join(map(_quoted, list(keys)[:20])) + (", ..." if len(keys) > 20 else "")
+            raise msgspec.ValidationError(
+                f"the row is missing the column {' and '.join(missing)}. Its columns are {names}."
+            )
