@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from duto.envelope import BYTES, JSON, MAX_BODY_BYTES, MAX_NESTING, TEXT
 from duto.errors import UsageError
 from duto.files import FileFormat, Record, Source, field_of
+from duto.files.text import PIECE
 
 CLEAN = 'buyer,book,pages\nJoão,a.pdf,"1-3,7"\nŁukasz,b.pdf,\n'
 ROWS = [
@@ -82,6 +83,15 @@ SAVED_TABLES = {
     "empty first column": "".join("," + line for line in CLEAN.splitlines(keepends=True)),
     "separator after each row only": CLEAN.replace("\n", ",\n").replace("pages,", "pages"),
     "spaces after separators": 'buyer, book, pages\nJoão, a.pdf, "1-3,7"\nŁukasz, b.pdf, \n',
+    "bars": SEMICOLONS.replace(";", "|"),
+    "markdown": "|buyer|book|pages|\n|---|---|---|\n|João|a.pdf|1-3,7|\n|Łukasz|b.pdf||\n",
+    "comments above": "# made by: a tool, v2\n" * 300 + CLEAN,
+    "comment between rows": CLEAN.replace("\nŁ", "\n# late, unpaid\nŁ"),
+    "repeated header": CLEAN.replace("\nŁ", "\n\ufeffBuyer,Book,Pages\nŁ"),
+    "note": CLEAN + "Source: the shop,,\n",
+    "notes set apart": CLEAN + "\nAll pages are in colour\nExported on 1 March, 9:30\n",
+    "row count": CLEAN + "(2 rows)\n",
+    "row numbers": ',buyer,book,pages\n0,João,a.pdf,"1-3,7"\n1,Łukasz,b.pdf,\n',
     "spaces after names": CLEAN.replace("buyer", "buyer "),
 }
 
@@ -116,6 +126,81 @@ def test_whatever_the_csv_module_writes_is_read_back(save, rows, separator):
     csv.writer(text, delimiter=separator).writerows([["a", "b", "c"], *rows])
     expected = [dict(zip("abc", row, strict=True)) for row in rows if "".join(row).strip()]
     assert values(save(text.getvalue())) == expected
+
+
+SALES = "shop,city,kg\nShell,Rome,2.5\nEsso,Oslo,4\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "notice"),
+    [
+        (SALES + "Total,2,6.5\n", "totals on line 4"),
+        (SALES + "\nTOTAL:,,7\n", "totals on line 5"),
+        (SALES + ",,6.50\n", "totals on line 4"),
+        (SALES.replace("kg\n", "kg\n,,kg\n"), "units on line 2"),
+        (SALES.replace("kg\n", "kg\n[-],[-],[kg]\n"), "units on line 2"),
+        (SALES + "* estimated weight,,\n", "note on line 4"),
+    ],
+)
+def test_a_row_that_is_not_data_is_passed_over_and_named(save, content, notice):
+    assert values(save(content)) == values(save(SALES))
+    [reported] = notices(save(content))
+    assert f"passed over the {notice}" in reported
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *("Total,Paris,6.5", ",,7", "Mary Ann Smith,,", "\nBob,,", ",,n/a"),
+        *("#1042,,", "# of shops,Rome,3", "Note: x,Rome,3", "shop,Rome,3", "-,-,-", "Ann,Rome,kg"),
+    ],
+)
+def test_a_row_that_may_be_data_is_sent(save, row):
+    header, *others = SALES.splitlines()
+    expected = dict(zip(header.split(","), row.strip().split(","), strict=True))
+    for place in range(3):
+        rows = [*others[:place], row, *others[place:]]
+        found = values(save("\n".join([header, *rows])))
+        assert (len(found), found[place]) == (3, expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "hint"),
+    [
+        (CLEAN, "sep=,"),
+        ("a;b\nx;1.000\ny;950\n", "sep=;"),
+        ("a;b\nx;1.000\ny;0.95\n", "sep=; decimal=."),
+        ("a;b\n1.2;1.000\n1.3;0,95\n", "sep=;"),
+        ("a\tb\nx\t1.000\ny\t1.234.567\n", "sep=\t decimal=,"),
+    ],
+)
+def test_rows_carry_the_separator_and_an_unusual_decimal_mark(save, content, hint):
+    assert {record.hint for record in records(save(content))} == {hint}
+
+
+def test_rows_too_long_for_one_read_are_split_as_short_ones_are(save):
+    for cut in range(12):
+        rows = [
+            ["x" * (PIECE - cut), 'a"",\r\n"😀', ""],
+            ["1", '"\n' * 3, "y" * 2 * PIECE],
+            [*"234"],
+        ]
+        text = io.StringIO()
+        csv.writer(text).writerows([["a", "b", "c"], *rows])
+        assert values(save(text.getvalue())) == [dict(zip("abc", r, strict=True)) for r in rows]
+    long = "x" * PIECE
+    assert [record.line for record in records(save(f'a,b\n"{long}\n",1\n2,3'))] == [2, 4]
+    for row in (f'"{long}', f'"{long}"x,1'):
+        assert "line 2: a quote" in refusal(save(f"a,b\n{row}\n"))
+
+
+def test_json_values_too_long_for_one_read_end_where_they_should(save):
+    tricky = ["\\", '"]}', "😀[{", {"a": []}]
+    for cut in range(0, 4):
+        elements = ["x" * cut + '\\"' * PIECE, ["y" * cut, *tricky * 20_000], 1, {"a": tricky}]
+        assert values(save(json.dumps(elements, indent=1), "a.json")) == elements
+    assert "line 300002: " in refusal(save("[[\n" + "1,\n" * 300_000 + "oops]]", "a.json"))
+    assert "not valid JSON" in refusal(save('["' + "x" * 3 * PIECE, "a.json"))
 
 
 def test_rows_carry_the_line_on_which_they_start(save):

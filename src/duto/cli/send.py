@@ -131,7 +131,7 @@ def _messages(
         dedupe = dedupe_by and field_of(record, dedupe_by)
         try:
             own = replace(settings, dedupe=dedupe) if dedupe else shared
-            yield sender.prepare(Raw(record.body, record.content_type), own)
+            yield sender.prepare(Raw(record.body, record.content_type, record.hint), own)
         except UsageError as error:
             raise UsageError(f"Line {record.line}: {error}") from None
 

@@ -6,16 +6,26 @@ wrong guess would turn a row of data into the header.
 
 import csv
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice, takewhile
 
+from duto.codecs.cells import Dialect, decimal_mark_of
 from duto.files.record import Fault, quoted
 
-_SEPARATORS = ",;\t"
+_SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 10
+_MOST_COLUMNS_STUDIED = 200
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 # Numbers, dates, times and mail addresses are data, and hardly ever a column's name.
 _VALUE = re.compile(r"[-+]?\d[-\d.,:/ ]*|[^@\s]+@[^@\s]+")
+# Not "#1042" or "#ff0000", which are values.
+COMMENT = re.compile(r"#(?:[\s#!]|$)|#(?![\da-fA-F]+\b)\w+[ :]|// ")
+NOTE = re.compile(
+    r"(?i)[*†]+ ?\w+ |©|```|\(?\d+ (?:rows?|records?)\b|(?:notes?|sources?|total [\w ]+) ?:"
+    r"|(?:generated|exported|printed|created|downloaded|prepared)(?::| (?:on|at|by|from|with|\d))"
+    r"|end of (?:report|file|data|export)|page \d+ of \d|copyright "
+)
 _PLAIN_NAME = re.compile(r"\w[^\s:]*( [^\s\d:]+)?")
 
 
@@ -55,12 +65,23 @@ class Layout:
     header: Row
     sample: list[Row]
     """The first rows under the header."""
+    comments: list[Row] = field(default_factory=list)
+    """The lines above the titles that start with #."""
+
+    @cached_property
+    def body(self) -> list[Row]:
+        """The sample, less what is plainly a remark."""
+        return [
+            row
+            for row in self.sample
+            if not COMMENT.match(row.text) and not (len(row.cells) == 1 and NOTE.match(row.text))
+        ]
 
     @cached_property
     def row_lengths(self) -> set[int]:
         """A stray empty cell may come of an unquoted separator, so all rows must agree on it."""
         lengths = {self.header.width, len(self.header.cells)}
-        if len(usual := {len(row.cells) for row in self.sample}) == 1:
+        if len(usual := {len(row.cells) for row in self.body}) == 1:
             lengths |= {length for length in usual if length > self.header.width}
         return lengths
 
@@ -69,9 +90,22 @@ class Layout:
         """The share of the sample that has the header's columns."""
         fitting = sum(
             len(row.cells) in self.row_lengths and row.width <= self.header.width
-            for row in self.sample
+            for row in self.body
         )
-        return fitting / len(self.sample) if self.sample else 1.0
+        return fitting / len(self.body) if self.body else 1.0
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        """Columns of numbers may show another decimal mark than is usual with the separator."""
+        rows = [row.cells for row in self.sample if len(row.cells) >= self.header.width]
+        shown: set[str | None] = set()
+        for column in islice(zip(*rows, strict=False), _MOST_COLUMNS_STUDIED):
+            marks = [decimal_mark_of(cell[:100]) for cell in column if cell.strip()]
+            if marks.count(None) <= len(marks) / 3:
+                shown.update(marks)
+        if ("." in shown) == ("," in shown):
+            return Dialect.usual(self.separator)
+        return Dialect(self.separator, "." if "." in shown else ",")
 
 
 def find_layout(lines: list[str]) -> Layout:
@@ -81,8 +115,8 @@ def find_layout(lines: list[str]) -> Layout:
     tables = {mark: _filled_rows(lines, mark) for mark in (hint[1] if hint else _SEPARATORS)}
     if not all(tables.values()):
         raise Fault(1, "the file has no header. Name the columns on its first line.")
-    layouts = [_split_title(rows, mark) for mark, rows in tables.items()]
-    layout = _best([each for each in layouts if len(each.header.cells) > 1] or layouts[:1])
+    layouts = [_split_comments(rows, mark) for mark, rows in tables.items()]
+    layout = _best([each for each in layouts if _has_columns(each)] or layouts[:1])
     if _may_be_one_column(layout) or _header_may_be_title(layout):
         first = (layout.titles or [layout.header])[0]
         raise Fault(
@@ -110,6 +144,27 @@ def _filled_rows(lines: list[str], separator: str) -> list[Row]:
     return rows
 
 
+def _has_columns(layout: Layout) -> bool:
+    # As in "tags" above "red|new": bars are also how one cell holds a list.
+    if layout.separator == "|" and layout.titles:
+        title = layout.titles[-1]
+        if title.touches(layout.header) and is_plain_name(title.filled[0]):
+            return len(layout.titles) > 1 or any(row.holds_values for row in layout.sample)
+    return len(layout.header.cells) > 1
+
+
+def _split_comments(rows: list[Row], separator: str) -> Layout:
+    count = len(list(takewhile(lambda row: COMMENT.match(row.text), rows[:-1])))
+    if count:
+        last, below = rows[count - 1 : count + 1]
+        # Some programs write the header as the last comment.
+        is_as_wide = len(last.filled) == len(below.cells) > 1 and last.touches(below)
+        may_name_one_column = count == 1 == len(below.cells) and last.touches(below)
+        count -= is_as_wide or may_name_one_column or below.holds_values
+    layout = _split_title(rows[count:], separator)
+    return replace(layout, comments=rows[:count])
+
+
 def _split_title(rows: list[Row], separator: str) -> Layout:
     for count, header in enumerate(rows[1 : _MOST_TITLE_ROWS + 1], 1):
         titles = rows[:count]
@@ -135,9 +190,10 @@ def _has_title(layout: Layout) -> bool:
 
 
 def _best(layouts: list[Layout]) -> Layout:
-    def merit(layout: Layout) -> tuple[float, int, bool]:
+    def merit(layout: Layout) -> tuple[float, int, bool, bool]:
         # Commas and semicolons are common inside cells; tabs are not.
-        return layout.fit, -len(layout.titles), layout.separator == "\t"
+        above = len(layout.titles) + len(layout.comments)
+        return layout.fit, -above, layout.separator == "\t", layout.separator != "|"
 
     best, *others = sorted(layouts, key=merit, reverse=True)
     if others and merit(others[0]) == merit(best):

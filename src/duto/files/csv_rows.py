@@ -1,80 +1,66 @@
 """Reads a table's rows as JSON objects of strings, keyed by the header."""
 
-import csv
-import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import TextIO
 
-import msgspec
-
-from duto.envelope import JSON, MAX_BODY_BYTES, MIB
+from duto.envelope import JSON
+from duto.files.csv_extras import Extras, Rows
 from duto.files.csv_layout import Layout, Row, find_layout, is_plain_name
-from duto.files.record import Fault, Notify, Record, quoted, too_large
-from duto.files.text import bounded_lines
-
-_SAMPLE_LINES = 200
-_TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
-_encode = msgspec.json.Encoder().encode
+from duto.files.csv_splitting import encode_row, filled_rows, first_lines
+from duto.files.record import Fault, Notify, Record, quoted
 
 
 def read_csv(text: TextIO, notify: Notify) -> Iterator[Record]:
-    csv.field_size_limit(MAX_BODY_BYTES)
-    lines = bounded_lines(text)
-    sample = _first_lines(lines)
-    layout = find_layout(sample)
-    header = layout.header
-    for title in layout.titles:
-        notify(f"passed over the title on line {title.line}, {quoted(title.text)}.")
-    if header.holds_values:
-        notify(f"took line {header.line} as the header, though it looks like data.")
-    elif header.width == 1 and not is_plain_name(header.filled[0]):
-        notify(f"took line {header.line}, {quoted(header.text)}, as the header, not as a title.")
+    start = text.tell()
+    layout = find_layout(first_lines(text))
+    _report_top(layout, notify)
 
-    rows = _filled_rows(chain(sample[header.line - 1 :], lines), layout)
-    next(rows)  # The header, parsed again so that its quotes are checked too.
-    names, lengths = _names(header), layout.row_lengths
+    def rows_under_header() -> Rows:
+        text.seek(start)
+        # The header is parsed again, so that its quotes are checked too.
+        return islice(filled_rows(text, layout), 1, None)
+
+    names, lengths, hint = _names(layout.header), layout.row_lengths, layout.dialect.hint
     unnamed = [column for column in range(max(lengths)) if not any(names[column : column + 1])]
-    line, cells = 0, [""]
-    for line, cells in rows:
+    if is_numbered := _has_row_numbers(layout):
+        notify("left out column 1, which has no name and only numbers the rows.")
+    for line, cells in Extras(layout, notify, rows_under_header).data(rows_under_header()):
         if len(cells) not in lengths:
             raise _ragged(line, cells, layout)
         row = dict(zip(names, cells, strict=False))
         for column in unnamed:
-            if column < len(cells) and cells[column].strip():
+            is_row_number = is_numbered and column == 0 and cells[0].isdecimal()
+            if column < len(cells) and cells[column].strip() and not is_row_number:
                 raise _value_without_name(line, cells, column, layout)
             row.pop("", None)
-        yield Record(line, _encode(row), JSON)
-    if _TOTALS.fullmatch(cells[0].strip()):
-        notify(f"took line {line} as a message, though it looks like a row of totals.")
+        yield Record(line, encode_row(row), JSON, hint)
 
 
-def _first_lines(lines: Iterator[str]) -> list[str]:
-    sample, size = [], 0
-    for line in islice(lines, _SAMPLE_LINES):
-        sample.append(line)
-        if (size := size + len(line)) > 4 * MIB:
-            break
-    return sample
+def _report_top(layout: Layout, notify: Notify) -> None:
+    header = layout.header
+    if layout.comments:
+        first, last = layout.comments[0].line, layout.comments[-1].line
+        lines = (
+            f"comment on line {first}" if first == last else f"comments on lines {first} to {last}"
+        )
+        notify(f"passed over the {lines}, {quoted(layout.comments[0].text)}.")
+    for title in layout.titles:
+        notify(f"passed over the title on line {title.line}, {quoted(title.text)}.")
+    if header.holds_values:
+        notify(f"took line {header.line} as the header, though it looks like data.")
+    elif header.text.startswith("# ") or (
+        header.width == 1 and not is_plain_name(header.filled[0])
+    ):
+        notify(f"took line {header.line}, {quoted(header.text)}, as the header, not as a title.")
 
 
-def _filled_rows(lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    spaced = layout.header.spaces_follow(layout.separator)
-    reader = csv.reader(lines, delimiter=layout.separator, skipinitialspace=spaced, strict=True)
-    line = first = layout.header.line
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield line, cells
-            line = first + reader.line_num
-    except csv.Error as error:
-        if "field limit" in str(error) and first + reader.line_num == line + 1:
-            raise too_large(line) from None
-        raise Fault(
-            line,
-            "a quote in this row is not closed at the end of its cell. "
-            'Close it, and write a quote inside a quoted cell as "".',
-        ) from None
+def _has_row_numbers(layout: Layout) -> bool:
+    """As pandas and R write them, in a first column with no name."""
+    numbers = [row.cells[0] for row in layout.body]
+    if layout.header.cells[0].strip() or not numbers or numbers[0] not in ("0", "1"):
+        return False
+    return all(cell == str(count) for count, cell in enumerate(numbers, int(numbers[0])))
 
 
 def _names(header: Row) -> list[str]:
@@ -102,9 +88,11 @@ def _ragged(line: int, cells: list[str], layout: Layout) -> Fault:
 
 
 def _value_without_name(line: int, cells: list[str], column: int, layout: Layout) -> Fault:
+    is_on_top = line == layout.header.last_line + 1
     return Fault(
         line,
         f"{quoted(cells[column])} is in column {column + 1}, which has no name in the header on "
         f"line {layout.header.line}. Name the column, quote any cell that holds "
-        f"{layout.separator!r}, or delete what is not part of the table.",
+        f"{layout.separator!r}, or delete what is not part of the table."
+        + (" If the header takes two rows, make them one." if is_on_top else ""),
     )

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from functools import lru_cache
+from itertools import islice
 
 import msgspec
 
@@ -33,7 +34,8 @@ def field_of(record: Record, name: str) -> str:
         return value
     else:
         problem = f"has no text or number in {name!r}. Fill it in, or choose another of its fields"
-    raise UsageError(f"{where} {problem}: {', '.join(map(quoted, fields)) or 'it has none'}.")
+    names = ", ".join(map(quoted, islice(fields, 50))) + (", ..." if len(fields) > 50 else "")
+    raise UsageError(f"{where} {problem}: {names or 'it has none'}.")
 
 
 @lru_cache(maxsize=1024)

@@ -1,22 +1,22 @@
 """Reads JSON and JSON Lines. Values keep their own spelling, so no number is rounded."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import TextIO
 
 import msgspec
 
 from duto.envelope import JSON, MAX_BODY_BYTES, MAX_NESTING
+from duto.files.json_outline import Outline, deepest
 from duto.files.record import Fault, Notify, Record, quoted, too_large
-from duto.files.text import bounded_lines
+from duto.files.text import PIECE, encoded_lines
 
 _CHUNK = 64 * 1024
 # A token cut by the end of the window, such as "fals" or "1.5e", stops the parser this near it.
 _MARGIN = 16
 _SPACE = re.compile(r"[ \t\n]*")
-_ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[^"\[\]{}]++')
 # It only finds where a value ends, so numbers of any length may stay text.
 _scan = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
 
@@ -24,8 +24,8 @@ _scan = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
 def read_json_lines(text: TextIO, notify: Notify) -> Iterator[Record]:
     remedy = "Put one JSON value on each line, or pass --file-format json for one document."
     count, record = 0, None
-    for number, line in enumerate(bounded_lines(text), 1):
-        if not line.isspace():
+    for number, line in enumerate(encoded_lines(text), 1):
+        if line:
             count += 1
             yield (record := _record(number, line, remedy))
     if count == 1 and record and record.body.startswith(b"["):
@@ -76,18 +76,39 @@ class _Window:
 
     def take_value(self) -> Record:
         self.peek()
-        end = self._end_of_value()
-        record = _record(self.line, self._held[self._at : end], "Correct the value starting here.")
-        self._advance(end)
-        return record
+        line, end = self.line, self._end_of_small_value()
+        if end is None:
+            value = self._take_large_value()
+        else:
+            value = self._held[self._at : end].encode()
+            self._advance(end)
+        return _record(line, value, "Correct it.")
 
     def invalid(self, cause: str) -> Fault:
         ahead = self._held[self._at :].partition("\n")[0]
         place = quoted(ahead) if ahead else "the end of the line"
         return Fault(self.line, f"not valid JSON ({cause} at {place}). Correct it.")
 
-    def _end_of_value(self) -> int:
-        while True:
+    def _take_large_value(self) -> bytes:
+        """Parsing would take many times its size, so only its quotes and brackets are followed."""
+        outline, value = Outline(), io.BytesIO()
+        piece, end = self._held[self._at :].encode(), None
+        while piece:
+            end = outline.end_in(piece)
+            value.write(piece[:end])
+            if outline.deepest > MAX_NESTING:
+                raise _too_deep(self.line)
+            if value.tell() - outline.spaces > MAX_BODY_BYTES or value.tell() > 2 * MAX_BODY_BYTES:
+                raise too_large(self.line)
+            if end is not None:
+                break
+            piece = self._text.read(_CHUNK).encode()
+        self._held, self._at = piece[end:].decode(), 0
+        self.line += (whole := value.getvalue()).count(b"\n")
+        return whole
+
+    def _end_of_small_value(self) -> int | None:
+        while len(self._held) - self._at <= PIECE:
             try:
                 _, end = _scan(self._held, self._at)
             except RecursionError:
@@ -101,6 +122,7 @@ class _Window:
             else:
                 if not (self._near_end(end) and self._read_more()):
                     return end
+        return None
 
     def _near_end(self, position: int) -> bool:
         return position > len(self._held) - _MARGIN
@@ -111,8 +133,6 @@ class _Window:
 
     def _read_more(self) -> bool:
         pending = len(self._held) - self._at
-        if pending > MAX_BODY_BYTES + _MARGIN:
-            raise too_large(self.line)
         # Doubling keeps the repeated scans of one large value linear.
         more = self._text.read(max(_CHUNK, pending))
         if more:
@@ -120,24 +140,17 @@ class _Window:
         return bool(more)
 
 
-def _record(line: int, value: str, remedy: str) -> Record:
+def _record(line: int, value: bytes, remedy: str) -> Record:
+    if value.count(b"[") + value.count(b"{") > MAX_NESTING and deepest(value) > MAX_NESTING:
+        raise _too_deep(line)
     try:
-        body = msgspec.json.format(value.encode(), indent=-1)
-    except RecursionError:
-        raise _too_deep(line) from None
+        return Record(line, msgspec.json.format(value, indent=-1), JSON)
     except msgspec.DecodeError as error:
         cause = str(error).removeprefix("JSON is malformed: ").partition(" (byte")[0].lower()
-        raise Fault(
-            line, f"{quoted(value.strip())} is not valid JSON ({cause}). {remedy}"
-        ) from None
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING and _depth(body) > MAX_NESTING:
-        raise _too_deep(line)
-    return Record(line, body, JSON)
-
-
-def _depth(body: bytes) -> int:
-    brackets = _ALL_BUT_BRACKETS.sub(b"", body)
-    return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)
+        if place := re.search(r"\(byte (\d+)", str(error)):
+            line += value.count(b"\n", 0, int(place[1]))
+        start = value[:1000].decode(errors="ignore").strip()
+        raise Fault(line, f"{quoted(start)} is not valid JSON ({cause}). {remedy}") from None
 
 
 def _too_deep(line: int) -> Fault:

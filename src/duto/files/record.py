@@ -16,6 +16,7 @@ class Record(msgspec.Struct, gc=False):
     line: int
     body: bytes
     content_type: str
+    hint: str | None = None
 
 
 class Fault(Exception):
@@ -25,11 +26,11 @@ class Fault(Exception):
         super().__init__(f"line {line}: {explanation}")
 
 
-def too_large(line: int) -> Fault:
+def too_large(line: int, other_remedy: str = "") -> Fault:
     return Fault(
         line,
         f"this message is over the limit of {MAX_BODY_BYTES // MIB} MiB. "
-        "Split it, or send the path of a file that holds it.",
+        f"Split it, or send the path of a file that holds it.{other_remedy}",
     )
 
 

@@ -15,7 +15,7 @@ from duto.errors import UsageError
 from duto.files.csv_rows import read_csv
 from duto.files.json_values import read_json, read_json_lines
 from duto.files.record import Fault, Record, too_large
-from duto.files.text import bounded_lines, read_lines
+from duto.files.text import pieces, read_lines
 
 
 class FileFormat(enum.StrEnum):
@@ -160,10 +160,14 @@ class Source:
         # The decoder reads ahead, so the line on which a reader stopped is not the one at fault.
         try:
             with self._as_text(errors="replace") as text:
-                lines = enumerate(bounded_lines(text), 1)
-                return next((n for n, line in lines if "\N{REPLACEMENT CHARACTER}" in line), 1)
+                line = 1
+                for piece in pieces(text):
+                    if "\N{REPLACEMENT CHARACTER}" in piece:
+                        return line
+                    line += piece.endswith(("\r", "\n"))
         except UnicodeError:  # UTF-16 refuses to start without its byte order mark.
-            return 1
+            pass
+        return 1
 
     def _not_text(self, line: int) -> Fault:
         return Fault(
