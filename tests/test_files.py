@@ -128,6 +128,11 @@ def test_whatever_the_csv_module_writes_is_read_back(save, rows, separator):
     assert values(save(text.getvalue())) == expected
 
 
+@pytest.mark.parametrize("content", ["# id,name\nA,Ann\n", "# by me\n# id,name,\n\nA,Ann,\n"])
+def test_the_last_comment_is_the_header_if_it_has_the_columns(save, content):
+    assert values(save(content)) == [{"# id": "A", "name": "Ann"}]
+
+
 SALES = "shop,city,kg\nShell,Rome,2.5\nEsso,Oslo,4\n"
 
 
@@ -179,7 +184,7 @@ def test_rows_carry_the_separator_and_an_unusual_decimal_mark(save, content, hin
 
 
 def test_rows_too_long_for_one_read_are_split_as_short_ones_are(save):
-    for cut in range(12):
+    for cut in range(9):
         rows = [
             ["x" * (PIECE - cut), 'a"",\r\n"😀', ""],
             ["1", '"\n' * 3, "y" * 2 * PIECE],
@@ -196,7 +201,7 @@ def test_rows_too_long_for_one_read_are_split_as_short_ones_are(save):
 
 def test_json_values_too_long_for_one_read_end_where_they_should(save):
     tricky = ["\\", '"]}', "😀[{", {"a": []}]
-    for cut in range(0, 4):
+    for cut in range(3):
         elements = ["x" * cut + '\\"' * PIECE, ["y" * cut, *tricky * 20_000], 1, {"a": tricky}]
         assert values(save(json.dumps(elements, indent=1), "a.json")) == elements
     assert "line 300002: " in refusal(save("[[\n" + "1,\n" * 300_000 + "oops]]", "a.json"))

@@ -97,11 +97,7 @@ def _json(text: str) -> Raw:
 def _send_file(
     source: Source, sender: Sender, settings: Message[None], dedupe_by: str | None
 ) -> None:
-    with progress("Checking") as advance:
-        total = 0
-        for total, _ in enumerate(_messages(source, sender, settings, dedupe_by), 1):
-            if not total % CHUNK_MESSAGES:
-                advance(total, None, "")
+    total = _check(_messages(source, sender, settings, dedupe_by))
     for notice in source.skipped:
         say(notice)
     if settings.dedupe is not None and total > 1:
@@ -121,6 +117,15 @@ def _send_file(
         raise
     repeats = f" Left out {counted(sender.duplicates, 'duplicate')}." if sender.duplicates else ""
     say(f"Sent {counted(sender.sent - sender.duplicates, 'message')}.{repeats}")
+
+
+def _check(messages: Iterator[Outgoing]) -> int:
+    total = 0
+    with progress("Checking") as advance:
+        for total, _ in enumerate(messages, 1):
+            if not total % CHUNK_MESSAGES:
+                advance(total, None, "")
+    return total
 
 
 def _messages(

@@ -33,10 +33,10 @@ class _Kind(NamedTuple):
     """Matches only cells that need no reading and that the libraries will take."""
 
 
-_WHOLE = r"-?(?:[1-9]\d{0,17}|0)"
+_WHOLE = r"-?+(?!0\d)[0-9]{1,18}+"
 _DATE = r"[1-9]\d{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30))"
 _TIME = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,6})?(?:Z|[-+][01]\d:[0-5]\d)?"
-_NUMBER = _Kind("a number such as 1234.5", cells.read_number, _WHOLE + r"(?:\.\d+)?")
+_NUMBER = _Kind("a number such as 1234.5", cells.read_number, _WHOLE + r"(?:\.[0-9]++|)")
 _KINDS: dict[Any, _Kind] = {
     bool: _Kind("yes or no", cells.read_flag, "true|false|TRUE|FALSE|True|False|1|0"),
     int: _Kind("a whole number such as 1234", cells.read_whole_number, _WHOLE),

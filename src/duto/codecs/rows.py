@@ -1,7 +1,8 @@
 """Fitting a table's row to a record type: its names first, and then its cells."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any, Self
 
@@ -46,11 +47,9 @@ def _quoted(text: object) -> str:
     return repr(text[:60] + "..." if isinstance(text, str) and len(text) > 60 else text)
 
 
-def _getter(names: list[Any]) -> Callable[[Row], tuple[Any, ...]]:
-    """Unlike `itemgetter`, it gives a tuple for any number of names."""
-    if len(names) == 1:
-        return itemgetter(*names, *names)
-    return itemgetter(*names) if names else lambda row: ()
+def _getter(names: list[Any]) -> Callable[[Row], Sequence[Any]]:
+    """`itemgetter` gives no tuple for fewer than two names."""
+    return itemgetter(*names) if len(names) > 1 else lambda row: [row[name] for name in names]
 
 
 class _Header:
@@ -60,47 +59,27 @@ class _Header:
         self.dialect = dialect
         self.keys = None if all(name is key for name, key in keys.items()) else [*keys.values()]
         """The fields' names for the columns, if any differs."""
-        typed = {name: column for name, column in columns.items() if not column.is_text}
-        texts = {name: column for name, column in columns.items() if column.is_text}
-        watched = typed | texts if dialect.separator else typed
-        self.cells_of = _getter(list(watched))
-        patterns = {name: column.plain(dialect) for name, column in typed.items()}
+        self.columns = []
         self.blanks = []
         """What an empty cell gives, in the columns that may have one."""
-        whole = ""
-        for name, column in typed.items():
-            try:
-                self.blanks.append((name, keys[name], column.read("", dialect)))
-                whole += patterns[name] + "?\0"
-            except Misfit:
-                whole += patterns[name] + "\0"
-        self.are_plain = re.compile(whole, re.ASCII).match
-        """Takes the cells, each ended by a NUL. One match costs far less than one for each."""
-        self.columns = [
-            (
-                name,
-                keys[name],
-                column,
-                re.compile(patterns.get(name, '(?s)(?!=").*'), re.ASCII).fullmatch,
-            )
-            for name, column in watched.items()
-        ]
-        self.limited = [
-            (name, column)
-            for name, column in watched.items()
-            if column.has_limits and not column.has_parser
-        ]
-
-    def without_blanks(self, row: Row, fitted: Row) -> Row:
-        fitted = fitted.copy()
-        for name, key, value in self.blanks:
-            if row[name]:
+        self.limited = []
+        patterns = []
+        for name, column in columns.items():
+            if column.is_text and not dialect.separator:
                 continue
-            if value is MISSING:
-                del fitted[key]
-            else:
-                fitted[key] = value
-        return fitted
+            pattern = '(?!=")[^\0]*+' if column.is_text else column.plain(dialect)
+            is_plain = re.compile("(?!)" if column.has_limits else pattern, re.ASCII).fullmatch
+            self.columns.append((name, keys[name], column, is_plain))
+            if column.has_limits and not column.has_parser:
+                self.limited.append((name, column))
+            if not column.is_text:
+                with suppress(Misfit):
+                    self.blanks.append((name, keys[name], column.read("", dialect)))
+                    pattern = f"(?:{pattern}|)"
+            patterns.append(pattern)
+        self.cells_of = _getter([name for name, *_ in self.columns])
+        self.are_plain = re.compile("\0".join(patterns), re.ASCII).fullmatch
+        """Takes the cells joined by NULs. One match costs far less than one for each."""
 
 
 class RowFitter:
@@ -146,29 +125,35 @@ class RowFitter:
         """The row with its names matched and its cells read. It may be the same dict."""
         header = self._headers.get((hint, *row)) or self._study(row, hint)
         fitted = row if header.keys is None else dict(zip(header.keys, row.values()))  # noqa: B905
-        cells = header.cells_of(row)
-        for cell in cells:
-            if type(cell) is str:
-                break
-        else:
-            return fitted
-        if type(cells[0]) is type(cells[-1]) is str:
+        if header.dialect.separator:
             try:
-                joined = "\0".join(cells) + "\0"
-                if header.are_plain(joined) and '="' not in joined:
+                if header.are_plain("\0".join(header.cells_of(row))):
                     for name, column in header.limited:
                         if row[name] or column.is_text:
                             column.checked(row[name])
-                    return header.without_blanks(row, fitted) if "" in cells else fitted
+                    for name, key, value in header.blanks:
+                        if not row[name]:
+                            fitted = fitted.copy() if fitted is row else fitted
+                            if value is MISSING:
+                                del fitted[key]
+                            else:
+                                fitted[key] = value
+                    return fitted
             except (TypeError, Misfit):
-                pass  # Not every value is text, or one is beyond its limits.
+                pass  # A value is not text, or is beyond its limits.
+        else:
+            for name, _, _, is_plain in header.columns:
+                if type(cell := row[name]) is str and not is_plain(cell):
+                    break
+            else:
+                return fitted
         return self._read_cells(row, fitted.copy() if fitted is row else fitted, header)
 
     def _read_cells(self, row: Row, fitted: Row, header: _Header) -> Row:
         faults, parsed = [], []
         for name, key, column, is_plain in header.columns:
             cell = row[name]
-            if type(cell) is not str or (is_plain(cell) and not column.has_limits):
+            if type(cell) is not str or is_plain(cell):
                 continue
             try:
                 value = column.read(cell, header.dialect)

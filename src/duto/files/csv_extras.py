@@ -19,6 +19,8 @@ _BRACKETED = re.compile(r"\(\D+\d?\)|\[\D+\d?\]")
 _ROUNDING = Decimal("0.01")
 _MOST_NOTICES = 10
 _MOST_FOOTER_ROWS = 50
+_MOST_TOTALS = 3
+"""More rows than this are data, and each would cost a reading of the file."""
 
 
 class Extras:
@@ -70,10 +72,11 @@ class Extras:
     def _sift_footer(
         self, footer: list[tuple[int, list[str], bool]]
     ) -> Iterator[tuple[int, list[str]]]:
+        candidates = [line for line, cells, _ in footer if self._may_be_totals(cells)]
         for line, cells, _ in footer:
-            if not self._may_be_totals(cells):
+            if line not in candidates:
                 self._pass_over("note", line, cells)
-            elif self._is_totals(line, cells):
+            elif len(candidates) <= _MOST_TOTALS and self._is_totals(line, cells):
                 self._pass_over("totals", line, cells)
             else:
                 yield self._kept(line, cells)

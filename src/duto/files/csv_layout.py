@@ -158,7 +158,7 @@ def _split_comments(rows: list[Row], separator: str) -> Layout:
     if count:
         last, below = rows[count - 1 : count + 1]
         # Some programs write the header as the last comment.
-        is_as_wide = len(last.filled) == len(below.cells) > 1 and last.touches(below)
+        is_as_wide = len(last.filled) > 1 and below.width <= last.width <= len(below.cells)
         may_name_one_column = count == 1 == len(below.cells) and last.touches(below)
         count -= is_as_wide or may_name_one_column or below.holds_values
     layout = _split_title(rows[count:], separator)

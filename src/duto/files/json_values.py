@@ -144,13 +144,15 @@ def _record(line: int, value: bytes, remedy: str) -> Record:
     if value.count(b"[") + value.count(b"{") > MAX_NESTING and deepest(value) > MAX_NESTING:
         raise _too_deep(line)
     try:
-        return Record(line, msgspec.json.format(value, indent=-1), JSON)
+        body = msgspec.json.format(value, indent=-1)
     except msgspec.DecodeError as error:
         cause = str(error).removeprefix("JSON is malformed: ").partition(" (byte")[0].lower()
         if place := re.search(r"\(byte (\d+)", str(error)):
             line += value.count(b"\n", 0, int(place[1]))
         start = value[:1000].decode(errors="ignore").strip()
         raise Fault(line, f"{quoted(start)} is not valid JSON ({cause}). {remedy}") from None
+    # The caller still holds the value, so an equal copy would double the memory.
+    return Record(line, body if len(body) < len(value) else value, JSON)
 
 
 def _too_deep(line: int) -> Fault:
