@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import select
 import socket
 from contextlib import suppress
 from typing import Self
@@ -63,6 +64,9 @@ class BackgroundRun:
             self._end(self._next_report().error)
 
     def _next_report(self) -> Report:
+        # On Windows, Ctrl-C cannot interrupt a wait on a socket.
+        while os.name == "nt" and not select.select([self._child.channel.socket], [], [], 0.2)[0]:
+            pass
         try:
             report: Report = self._child.channel.next()
         except EOFError:

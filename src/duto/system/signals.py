@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-_STOPS = (signal.SIGTERM, signal.SIGINT)
+_STOPS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGBREAK")]
+"""The last is Ctrl-Break on Windows, which reaches every process of a console."""
 
 _in_forks: dict[int, Any] = {}
 """The handlers that a child of a worker gets back."""
