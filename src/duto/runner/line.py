@@ -3,7 +3,6 @@
 import logging
 import math
 import random
-import socket
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from duto.brokers.interface import Queue
 from duto.brokers.waiting import doze
 from duto.errors import BrokerUnavailable
 from duto.runner.mailbox import Mailbox
+from duto.system.channel import socket_pair
 from duto.text import duration
 
 log = logging.getLogger("duto")
@@ -34,7 +34,7 @@ class Line:
         self._mailbox = mailbox
         self._on_hint = on_hint
         self._jobs: deque[Any] = deque()
-        self._bell, self._ringer = socket.socketpair()
+        self._bell, self._ringer = socket_pair()
         self._bell.setblocking(False)
         self._ringer.setblocking(False)
         self._closing = threading.Event()

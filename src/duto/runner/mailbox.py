@@ -1,17 +1,18 @@
 """The runner's event loop, which other threads and signal handlers can post to."""
 
 import selectors
-import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+
+from duto.system.channel import socket_pair
 
 
 class Mailbox:
     def __init__(self) -> None:
         self.selector = selectors.DefaultSelector()
         self._posted: deque[Callable[[], None]] = deque()
-        self._bell, self._ringer = socket.socketpair()
+        self._bell, self._ringer = socket_pair()
         self._ringer.setblocking(False)
         self.selector.register(self._bell, selectors.EVENT_READ, self._open)
 

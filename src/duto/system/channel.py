@@ -19,6 +19,15 @@ _READ_BYTES = 256 * 1024
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Windows makes a pair of TCP sockets, which by default hold small messages back."""
+    pair = socket.socketpair()
+    for end in pair:
+        if end.family in (socket.AF_INET, socket.AF_INET6):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return pair
+
+
 def frame(message: object) -> bytes:
     data = pack(message)
     return len(data).to_bytes(_HEADER_BYTES) + data
@@ -101,7 +110,7 @@ class Child(NamedTuple):
 def start_child(module: str, label: str, incoming: Any, shared_bytes: int = 1) -> Child:
     """Run a module of Duto's in a new interpreter. The label is for `ps`."""
     fill_standard_descriptors()
-    ours, theirs = socket.socketpair()
+    ours, theirs = socket_pair()
     with theirs, ExitStack() as undo:
         undo.enter_context(ours)
         for end in (ours, theirs):
