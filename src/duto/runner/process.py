@@ -16,6 +16,7 @@ from duto.worker.protocol import SHARED_BYTES, Assignment, Slate, Stop, ToRunner
 
 CLOSE_SECONDS = 10.0
 """How long a filter's `close` may take."""
+_WINDOWS_CRASHES = {0xC000_0005: "access violation", 0xC000_00FD: "stack overflow"}
 
 
 @dataclass(slots=True)
@@ -96,6 +97,8 @@ class WorkerProcess:
 
     def how_it_ended(self) -> str:
         code = self._child.process.returncode
+        if code >= 0xC000_0000:
+            return f"{_WINDOWS_CRASHES.get(code, 'a crash')}, 0x{code:X}"
         if code >= 0:
             return f"exit code {code}"
         with suppress(ValueError):
