@@ -1,5 +1,6 @@
 """Clocks that keep running when users' code freezes or patches those of the `time` module."""
 
+import sys
 from importlib.machinery import BuiltinImporter, ModuleSpec
 from importlib.util import module_from_spec
 from typing import TYPE_CHECKING
@@ -16,5 +17,16 @@ now = _time.perf_counter
 
 wall = _time.time
 """Seconds since 1970."""
+
+if sys.platform == "win32" and _time.get_clock_info("time").resolution > 0.001:
+    import ctypes
+
+    # Python 3.13 uses this itself. It counts tenths of a microsecond since 1601.
+    _read_precisely = ctypes.WinDLL("kernel32").GetSystemTimePreciseAsFileTime
+
+    def wall() -> float:
+        _read_precisely(ctypes.byref(ticks := ctypes.c_uint64()))
+        return (ticks.value - 116_444_736_000_000_000) / 10_000_000
+
 
 sleep = _time.sleep

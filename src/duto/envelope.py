@@ -2,10 +2,11 @@
 
 import math
 import os
-import time
 from hashlib import blake2b
 
 import msgspec
+
+from duto import clock
 
 MIB = 1024 * 1024
 MAX_BODY_BYTES = 100 * MIB
@@ -99,7 +100,7 @@ def is_sound(envelope: Envelope, times: tuple[float, ...], counts: tuple[int, ..
 
 def new_id() -> str:
     """An id for a message that enters the pipeline: the millisecond, then 72 random bits."""
-    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(9).hex()}"
+    return f"{int(clock.wall() * 1000):011x}{os.urandom(9).hex()}"
 
 
 def derived_id(parent: str, trace: str, position: int, pipe: str) -> str:

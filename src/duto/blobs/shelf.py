@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import StrEnum
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from duto import clock
 from duto.blobs.location import Place, open_place, without_secrets
 from duto.brokers import redact, traits_of
 from duto.brokers.records import Delivery
@@ -113,7 +113,7 @@ def shelf_of(pipe: str, broker_url: str, options: PipeOptions) -> Shelf | None:
 
 def age_of(name: str) -> float:
     found = _NAME.fullmatch(name)
-    return time.time() - int(found[3], 16) / 1000 if found else 0.0
+    return clock.wall() - int(found[3], 16) / 1000 if found else 0.0
 
 
 def with_body(envelope: Envelope, shelf: Shelf | None) -> Envelope:

@@ -70,6 +70,7 @@ def read_trace(broker: Queue, wanted: str) -> Trace:
         tried = list(_tries(broker, trace))
     if not tried:
         return _before_any_hop(broker, wanted)
+    tried.reverse()  # Into the order of their commits, which settles ties.
     tried.sort(key=lambda pair: pair[0].started_at)
     given = {
         derived_id(step.id, trace, position, pipe): (step.id, pipe)

@@ -1,7 +1,6 @@
 """SQLite as a store: one file, shared by the processes of one machine."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +23,7 @@ from duto.brokers.sqlite.queue import (
     within_size,
 )
 from duto.brokers.sqlite.transaction import Transaction
+from duto.clock import wall
 from duto.envelope import Envelope, Outgoing
 from duto.errors import UsageError
 
@@ -34,7 +34,7 @@ NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "9p", "ceph", "fuse.sshfs",
 class SqliteStore(Store):
     title = "SQLite"
 
-    def __init__(self, url: str, *, create: bool, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, url: str, *, create: bool, clock: Callable[[], float] = wall) -> None:
         path = Path(url.removeprefix(SQLITE_PREFIX))
         if not url.startswith(SQLITE_PREFIX) or path.name in ("", ":memory:") or "?" in path.name:
             raise UsageError(
@@ -219,10 +219,14 @@ class SqliteStore(Store):
         path = self._database.path.resolve()
         mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
         mount = max(mounts, key=lambda mount: len(mount.mountpoint), default=None)
-        if mount is None or not mount.fstype.startswith(NETWORK_FILE_SYSTEMS):
+        if path.drive.startswith("\\\\") and not path.drive.endswith(":"):
+            kind = "a Windows share"  # Resolving gives a mapped drive's path in this form too.
+        elif mount is not None and mount.fstype.startswith(NETWORK_FILE_SYSTEMS):
+            kind = mount.fstype
+        else:
             return []
         return [
-            f"{path} is on a network file system ({mount.fstype}), where SQLite can corrupt it. "
+            f"{path} is on a network file system ({kind}), where SQLite can corrupt it. "
             "Use a local disk, or PostgreSQL or Redis to share pipes between machines."
         ]
 
