@@ -98,6 +98,13 @@ class _Text(logging.Formatter):
 
 
 class _Json(logging.Formatter):
+    def __init__(self) -> None:
+        import json  # Only here, to keep the start quick.
+
+        super().__init__()
+        # ASCII, since on Windows a redirected standard error is not UTF-8.
+        self._encode = json.JSONEncoder(separators=(",", ":")).encode
+
     def format(self, record: logging.LogRecord) -> str:
         fields = {
             "time": datetime.fromtimestamp(record.created, UTC),
@@ -105,4 +112,4 @@ class _Json(logging.Formatter):
             "logger": record.name,
             "message": storable(super().format(record), MAX_LINE_CHARACTERS),
         }
-        return msgspec.json.encode(fields | _tags(record)).decode()
+        return self._encode(msgspec.to_builtins(fields | _tags(record)))

@@ -27,6 +27,8 @@ from duto.pipe.locator import Location
 from duto.pipe.receiving import receiving
 from duto.system import sync_folder
 
+# Windows keeps the names of its devices, whatever suffix follows.
+_PLAIN_NAME = re.compile(r"(?ai)(?!(?:con|prn|aux|nul|com\d|lpt\d)$)[\w-]{1,100}")
 _SUFFIXES = {TEXT: ".txt", JSON: ".json"} | {kind: f".{name}" for name, kind in FORMATS.items()}
 
 
@@ -107,7 +109,7 @@ def _write(location: Location, out: Path | None, as_json: bool, envelope: Envelo
 
 def _save(folder: Path, envelope: Envelope) -> Path:
     # Another program's message may have any text for an id, and may share it with another.
-    is_plain = re.fullmatch(r"[\w-]{1,100}", envelope.id, re.ASCII)
+    is_plain = _PLAIN_NAME.fullmatch(envelope.id)
     stem = envelope.id if is_plain else blake2b(envelope.id.encode(), digest_size=16).hexdigest()
     path = folder / (stem + _SUFFIXES.get(envelope.content_type, ".bin"))
     if path.exists() and path.read_bytes() != envelope.body:

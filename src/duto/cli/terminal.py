@@ -29,6 +29,8 @@ def emit(line: str | bytes) -> None:
     """A line of data: as it is for a program, and made harmless for a terminal."""
     data = line.encode(errors="backslashreplace") if isinstance(line, str) else line
     if sys.stdout.isatty():
+        # Not every terminal takes every character, and Windows counts NUL as a terminal.
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         print(printable(data.decode(errors="backslashreplace")), flush=True)
     else:
         sys.stdout.buffer.write(data + b"\n")
