@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check
+SMOKE_TESTS = tests/examples/test_real_books.py tests/engine/test_embedding.py
 
-.PHONY: demo test lint bench bench-all chaos bytecode
+.PHONY: demo test lint bench bench-all chaos matrix smoke bytecode
 
 demo: .venv/for-examples
 	$(BIN)/python examples/books/demo.py
@@ -28,6 +29,13 @@ bench-all: bench
 
 chaos: .venv/for-tests bytecode
 	$(BIN)/python -m tests.chaos
+
+# For example: make matrix LEGS="3.14 windows" PDFS=/data/books
+matrix: | $(BIN)/pip
+	$(BIN)/python -m tests.matrix $(LEGS) --pytest="-n 4 $(if $(PDFS),--pdfs='$(PDFS)')"
+
+smoke: | $(BIN)/pip
+	$(BIN)/python -m tests.matrix 3.14 --pytest="-n 2 $(SMOKE_TESTS)"
 
 # As an installation has it. Without, PYTHONDONTWRITEBYTECODE makes every worker compile Duto anew.
 bytecode: | $(BIN)/pip

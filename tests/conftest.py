@@ -15,16 +15,37 @@ from tests.project import Project
 from tests.servers import MissingBinary, server_classes
 
 SERVERS = server_classes()
+TESTS = Path(__file__).parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--core", action="store_true", help="only SQLite: no server and no browser")
+    parser.addoption("--pdfs", metavar="DIR", help="run the books example on these PDFs")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*features): Feature members, or 'store'")
+    config.addinivalue_line("markers", "posix(what): uses something that Windows does not have")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("core") and collection_path.is_relative_to(TESTS):
+        folder, *below = collection_path.relative_to(TESTS).parts or [""]
+        if folder in ("chaos", "dashboard") or (folder == "brokers" and below):
+            return "sqlite" not in collection_path.name
+    return None
+
+
+def pytest_runtest_setup(item):
+    if (mark := item.get_closest_marker("posix")) and os.name != "posix":
+        pytest.skip(f"Windows has no {mark.args[0]}")
 
 
 def pytest_generate_tests(metafunc):
     if "broker_name" in metafunc.fixturenames:
         needs = [need for mark in metafunc.definition.iter_markers("needs") for need in mark.args]
-        able = [name for name, server in SERVERS.items() if _has_all(server.scheme, needs)]
+        names = ["sqlite"] if metafunc.config.getoption("core") else SERVERS
+        able = [name for name in names if _has_all(SERVERS[name].scheme, needs)]
         metafunc.parametrize("broker_name", able)
 
 
@@ -49,11 +70,14 @@ def no_ambient_url(monkeypatch):
 class Servers:
     """Starts servers, and ends them all together."""
 
-    def __init__(self):
+    def __init__(self, *, only_sqlite=False):
+        self._only_sqlite = only_sqlite
         self._started = []
         self._shared = {}
 
     def start(self, server_class, **options):
+        if self._only_sqlite and server_class is not SERVERS["sqlite"]:
+            pytest.skip("The core suite starts no server")
         # Not under pytest's own folder, which a server that drops root cannot enter.
         folder = Path(tempfile.mkdtemp(prefix="duto-test-"))
         server = server_class(folder, **options)
@@ -76,17 +100,17 @@ class Servers:
 
 
 @pytest.fixture(scope="session")
-def servers():
+def servers(pytestconfig):
     """Servers that many tests share, and none may harm."""
-    started = Servers()
+    started = Servers(only_sqlite=pytestconfig.getoption("core"))
     yield started
     started.close()
 
 
 @pytest.fixture
-def own_servers():
+def own_servers(pytestconfig):
     """Servers of this test alone, to kill or misconfigure."""
-    started = Servers()
+    started = Servers(only_sqlite=pytestconfig.getoption("core"))
     yield started
     started.close()
 
@@ -99,7 +123,7 @@ def url(servers, broker_name):
 @pytest.fixture
 def project(tmp_path):
     """A user's folder, with its pipes on SQLite."""
-    with Project(tmp_path, f"sqlite:///{tmp_path / 'duto.db'}") as made:
+    with Project(tmp_path, f"sqlite:///{tmp_path.as_posix()}/duto.db") as made:
         yield made
 
 

@@ -30,7 +30,7 @@ app = duto.Pipeline()
 
 def note(name, line=""):
     """Leave a line for the test to read."""
-    with open(f"{name}.notes", "a") as notes:
+    with open(f"{name}.notes", "a", encoding="utf-8") as notes:
         notes.write(f"{line}\\n")
 
 
@@ -39,6 +39,16 @@ def wait_for(flag):
         time.sleep(0.02)
 
 '''
+
+# As the keyboard does, this signals every process of a Windows console.
+PRESS_CTRL_C = """
+import ctypes, sys
+kernel = ctypes.windll.kernel32
+kernel.FreeConsole()
+assert kernel.AttachConsole(int(sys.argv[1]))
+kernel.SetConsoleCtrlHandler(None, True)
+assert kernel.GenerateConsoleCtrlEvent(0, 0)
+"""
 
 
 def eventually(check, seconds=PATIENCE):
@@ -69,18 +79,30 @@ class Command(subprocess.Popen):
 
     def __init__(self, arguments, log_path, **options):
         self._log_path = log_path
+        # On Windows, a console of its own keeps its Ctrl-C from the other tests.
+        options["creationflags"] = getattr(subprocess, "CREATE_NO_WINDOW", 0)
         with log_path.open("w") as log:
             super().__init__(arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
 
     @property
     def log(self):
-        return self._log_path.read_text()
+        return self._log_path.read_text("utf-8", "replace")
 
     def descendants(self):
         return psutil.Process(self.pid).children(recursive=True)
 
     def finish(self, code=0):
         assert self.wait(PATIENCE) == code, self.log
+
+    def interrupt(self):
+        if os.name == "posix":
+            self.send_signal(signal.SIGINT)
+        else:
+            subprocess.run([sys.executable, "-Sc", PRESS_CTRL_C, str(self.pid)], check=True)
+
+    def terminate(self):
+        """Ask it to stop. On Windows, `Popen.terminate` would kill it."""
+        super().terminate() if os.name == "posix" else self.interrupt()
 
     def stop(self):
         self.terminate()
@@ -112,14 +134,14 @@ class Project:
         return {**os.environ, "DUTO_URL": self.url}
 
     def write(self, code, name="app.py"):
-        (self.folder / name).write_text(PRELUDE + textwrap.dedent(code))
+        (self.folder / name).write_text(PRELUDE + textwrap.dedent(code), "utf-8")
 
     def touch(self, flag):
         (self.folder / flag).touch()
 
     def notes(self, name):
         path = self.folder / f"{name}.notes"
-        return path.read_text().splitlines() if path.exists() else []
+        return path.read_text("utf-8").splitlines() if path.exists() else []
 
     def python(self, *arguments, code=0, input=None):
         done = subprocess.run(
@@ -129,6 +151,7 @@ class Project:
             input=input or "",
             capture_output=True,
             encoding="utf-8",
+            errors="backslashreplace",
             timeout=2 * PATIENCE,
         )
         assert done.returncode == code, done.stdout + done.stderr
@@ -137,9 +160,9 @@ class Project:
     def duto(self, *arguments, code=0, input=None):
         return self.python("-m", "duto", *arguments, code=code, input=input)
 
-    def spawn(self, *arguments, wrapper=()):
+    def spawn(self, *arguments, wrapper=(), program=("-m", "duto")):
         command = Command(
-            [*wrapper, sys.executable, "-m", "duto", *map(str, arguments)],
+            [*wrapper, sys.executable, *program, *map(str, arguments)],
             self.folder / f"command-{len(self._commands)}.log",
             cwd=self.folder,
             env=self.environment,

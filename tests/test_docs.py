@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 def test_the_readmes_example(project):
@@ -41,12 +41,12 @@ def test_a_pages_python(project, page, check):
 
 
 def test_every_filter_option_is_documented():
-    page = (ROOT / "docs/pipelines.md").read_text()
+    page = (ROOT / "docs/pipelines.md").read_text("utf-8")
     assert [name for name in FilterOptions.__annotations__ if f"`{name}`" not in page] == []
 
 
 def test_the_table_of_brokers_says_what_they_declare():
-    lines = (ROOT / "docs/brokers/README.md").read_text().splitlines()
+    lines = (ROOT / "docs/brokers/README.md").read_text("utf-8").splitlines()
     rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines if "| " in line]
     table = {name: cells for name, *cells in rows}
     brokers = [broker_class(url) for url in table["URL"]]
@@ -59,13 +59,13 @@ def test_the_table_of_brokers_says_what_they_declare():
 
 
 def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import subprocess
 import sys
 from contextlib import suppress
@@ -39,7 +38,7 @@ def test_receive_keeps_what_it_could_not_write(project):
         command = [sys.executable, "-m", "duto", "receive", "p"]
         done = subprocess.run(command, env=project.environment, stdout=full, stderr=subprocess.PIPE)
     assert done.returncode == 1
-    assert done.stderr.decode().endswith("still in the pipe.\n")
+    assert done.stderr.decode().rstrip().endswith("still in the pipe.")
     assert project.duto("receive", "p", "--limit", 1).stdout == "a\n"
     assert project.bodies("p") == ["b"]
 
@@ -72,7 +71,7 @@ def test_a_send_to_an_unknown_pipe_works_and_warns(project):
 
 
 def on_a_terminal(project, *arguments, until=None):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     process = subprocess.Popen(
         [sys.executable, "-m", "duto", *arguments],
         cwd=project.folder,
@@ -92,6 +91,7 @@ def on_a_terminal(project, *arguments, until=None):
     return shown.decode(errors="replace")
 
 
+@pytest.mark.posix("pseudo-terminal")
 def test_users_text_cannot_steer_a_terminal(project):
     project.write("""
         @app.filter("in")
@@ -107,6 +107,7 @@ def test_users_text_cannot_steer_a_terminal(project):
         assert "\x07" not in shown
 
 
+@pytest.mark.posix("pseudo-terminal")
 def test_wait_and_watch_are_live_on_a_terminal(project):
     project.write("app.filter('in', name='work')(lambda number: time.sleep(0.05))")
     project.send("in", range(10_000))

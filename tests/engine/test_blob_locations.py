@@ -55,6 +55,7 @@ with pipe.receive() as messages:
     assert not (project.folder / "remote").exists()
 
 
+@pytest.mark.posix("fork")
 def test_an_object_store_serves_both_sides_of_a_fork(project):
     project.write(f"""{OBJECT_STORE}
 pipe = duto.Pipeline(blobs="store://remote").pipe("p")
@@ -88,7 +89,7 @@ if __name__ == "__main__":
         ("file://kept", "kept"),
         ("simplecache::kept", "kept"),
         ("simplecache::file://kept", "kept"),
-        ("./a::b@c #1", "a::b@c #1"),
+        pytest.param("./a::b@c #1", "a::b@c #1", marks=pytest.mark.posix("colon in names")),
     ],
 )
 def test_a_folder_stays_where_it_was_named(project, monkeypatch, tmp_path_factory, given, folder):

@@ -1,5 +1,7 @@
 """Filters that fail, hang or kill their workers."""
 
+import os
+
 import pytest
 
 from tests.project import eventually, is_running
@@ -72,7 +74,7 @@ def test_only_the_message_that_kills_its_worker_is_charged(project, options):
         @app.filter("in", to="out", {options} attempts=2, backoff=0, workers=2)
         def work(given):
             if 57 in (given if isinstance(given, list) else [given]):
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), 9)
             return given
     """)
     project.send("in", range(100))
@@ -80,7 +82,7 @@ def test_only_the_message_that_kills_its_worker_is_charged(project, options):
     assert sorted(project.bodies("out")) == [n for n in range(100) if n != 57]
     [letter] = project.dead("in")
     assert (letter["body"], letter["attempts"]) == (57, 2)
-    assert "SIGKILL" in letter["error"]
+    assert ("SIGKILL" if os.name == "posix" else "exit code 9") in letter["error"]
     assert project.status()["filters"]["work"]["failed"] == 2
 
 
@@ -107,7 +109,8 @@ def test_a_timeout_ends_the_worker_and_its_children(project):
         @app.filter("in", to="out", timeout=2, attempts=1)
         def work(text):
             if text == "hang":
-                child = subprocess.Popen(["sleep", "300"], start_new_session=True)
+                command = [sys.executable, "-c", "import time; time.sleep(300)"]
+                child = subprocess.Popen(command, start_new_session=True)
                 note("pids", os.getpid())
                 note("pids", child.pid)
                 child.wait()
@@ -225,13 +228,13 @@ def test_a_message_that_keeps_killing_runners_becomes_a_dead_letter(project):
         @app.filter("in", to="out", workers=1)
         def work(text):
             if text == "poison":
-                os.kill(os.getppid(), signal.SIGKILL)
+                os.kill(os.getppid(), 9)
                 time.sleep(300)
             return text
     """)
     project.send("in", ["poison", "a", "b"])
     deaths = 0
-    while project.start("--drain").wait(90) == -9:
+    while project.start("--drain").wait(90) in (-9, 9):
         deaths += 1
         assert deaths < 15
     assert sorted(project.bodies("out")) == ["a", "b"]

@@ -103,6 +103,7 @@ def test_work_killed_mid_call_resumes_unaided_and_uncharged(anywhere):
 
 
 @pytest.mark.needs(Feature.ATOMIC_HOP)
+@pytest.mark.posix("SIGSTOP")
 def test_a_runner_that_wakes_after_a_takeover_commits_nothing(anywhere):
     anywhere.write(HELD_CALL)
     anywhere.send("in", ["go"])
@@ -127,12 +128,12 @@ def test_a_stop_finishes_short_calls_and_hands_back_long_ones(project, second_si
     runner = project.start("--grace", 300 if second_signal else 4)
     eventually(lambda: len(project.notes("starts")) == 2)
     workers = runner.descendants()
-    runner.send_signal(signal.SIGINT if second_signal else signal.SIGTERM)
+    runner.interrupt() if second_signal else runner.terminate()
     eventually(lambda: "Stopping" in runner.log)
     project.touch("short")
     eventually(lambda: project.bodies("out") == ["short"])
     if second_signal:
-        runner.send_signal(signal.SIGINT)
+        runner.interrupt()
     runner.finish()
     assert not any(is_running(worker.pid) for worker in workers)
     with project.app.pipe("in").receive() as messages:

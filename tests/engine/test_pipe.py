@@ -99,6 +99,7 @@ def test_threads_and_tasks_share_a_pipe(anywhere):
         assert {m.id: m.body for m in messages} == dict(zip(ids, range(40), strict=True))
 
 
+@pytest.mark.posix("fork")
 def test_a_pipe_survives_fork(anywhere):
     anywhere.write("""
         pipe = app.pipe("p")

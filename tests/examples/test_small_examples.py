@@ -4,16 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.project import eventually, is_running
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def python(*arguments, cwd):
-    environment = os.environ | {"DUTO_URL": "sqlite:///duto.db", "PYTHONUTF8": "1"}
+    environment = os.environ | {"DUTO_URL": "sqlite:///duto.db"}
     done = subprocess.run(
-        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, encoding="utf8"
+        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True
     )
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return done.stdout.decode()
 
 
 def test_uppercase(tmp_path):
@@ -21,6 +23,40 @@ def test_uppercase(tmp_path):
     python("-m", "duto", "run", EXAMPLES / "uppercase.py", "--drain", cwd=tmp_path)
     received = python("-m", "duto", "receive", "sample_transformed", cwd=tmp_path)
     assert sorted(received.splitlines()) == ["HELLO", "JOÃO"]
+
+
+def test_uppercase_loses_and_doubles_nothing_through_kills(project):
+    words = []
+
+    def processed():
+        return project.app.status().filters["ToUpper"].processed
+
+    def send_until_some_are_through():
+        """Ends with a send, so that the kill after it finds work under way."""
+        before = processed()
+
+        def send():
+            is_through = processed() > before
+            more = [f"joão {number}" for number in range(len(words), len(words) + 500)]
+            project.send("sample_queue", more)
+            words.extend(more)
+            return is_through
+
+        eventually(send)
+
+    for _ in range(3):
+        # Too long a lease to wait out: the next runner must see that this one is dead.
+        runner = project.spawn("run", EXAMPLES / "uppercase.py", "--lease", 3600)
+        eventually(lambda runner=runner: "Running" in runner.log)
+        send_until_some_are_through()
+        runner.descendants()[0].kill()
+        send_until_some_are_through()
+        workers = runner.descendants()
+        runner.kill()
+        runner.wait()
+        eventually(lambda workers=workers: not any(is_running(w.pid) for w in workers))
+    project.duto("run", EXAMPLES / "uppercase.py", "--drain")
+    assert sorted(project.bodies("sample_transformed")) == sorted(map(str.upper, words))
 
 
 def test_fetch_gets_every_page_once_though_the_server_refuses_some(tmp_path):

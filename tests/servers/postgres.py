@@ -27,7 +27,7 @@ def find_binary(name, package):
 class Daemon(Server):
     """A program that speaks PostgreSQL's protocol, and refuses to run as root."""
 
-    stop_signal = signal.SIGQUIT
+    stop_signal = getattr(signal, "SIGQUIT", None)  # Importable on Windows, where none starts.
 
     def __init__(self, folder):
         super().__init__(folder)
