@@ -52,14 +52,14 @@ class Environment:
 
     def install(self):
         self.create_python()
-        self.pip("--python", self.folder / "bin" / "python", "install")
+        self.pip_install(self.folder / "bin" / "python")
 
     def create_python(self, *options):
         command = ["micromamba", "create", "-qy", "-p", self.folder, "-c", "conda-forge", *options]
-        subprocess.run([*command, f"python={self.version}"], check=True)
+        subprocess.run([*command, f"python={self.version}", "pip"], check=True)
 
-    def pip(self, *arguments):
-        command = [sys.executable, "-m", "pip", "-qq", *arguments, "--no-compile"]
+    def pip_install(self, python, *options):
+        command = [python, "-m", "pip", "-qq", "install", "--no-compile", *options]
         subprocess.run([*command, *self.requirements()], check=True)
 
     def variables(self):
@@ -94,8 +94,9 @@ class Windows(Environment):
     def install(self):
         self.create_python("--platform", "win-64")
         shutil.rmtree(self.folder / "lib", ignore_errors=True)  # Laid out for Linux, beside Lib.
-        self.pip(
-            *("install", "--target", self.folder / "Lib" / "site-packages"),
+        self.pip_install(
+            sys.executable,
+            *("--target", self.folder / "Lib" / "site-packages"),
             *(
                 "--platform",
                 "win_amd64",
