@@ -151,7 +151,7 @@ class _Trial:
                 fresh.append(delivery)
         together = [d for d in fresh if spec.batch and not d.alone]
         calls = [[d] for d in fresh if d.alone or not spec.batch] + [together] * bool(together)
-        for deliveries, outcomes in zip(calls, _make_calls(caller, calls), strict=True):
+        for deliveries, outcomes in zip(calls, caller.call_all(calls), strict=True):
             for delivery, outcome in zip(deliveries, outcomes, strict=True):
                 self._settle(spec, delivery, outcome, settlement)
 
@@ -171,22 +171,3 @@ class _Trial:
                     f"{spec.name} deferred one message {_MAX_DEFERS:,} times. No real time passes "
                     "in a test, so make what it waits for happen."
                 )
-
-
-def _make_calls(caller: Caller, calls: list[list[Delivery]]) -> list[list[Outcome]]:
-    spec = caller.hop.spec
-    if spec.concurrency == 1:
-        return [caller.call(deliveries) for deliveries in calls]
-    if not spec.is_async:
-        with ThreadPoolExecutor(spec.concurrency) as threads:
-            return caller.loop.wait(lambda: list(threads.map(caller.call, calls)))
-    slots = asyncio.Semaphore(spec.concurrency)
-
-    async def call(deliveries: list[Delivery]) -> list[Outcome]:
-        async with slots:
-            return await caller.hop.call_async(deliveries)
-
-    async def call_all() -> list[list[Outcome]]:
-        return await asyncio.gather(*map(call, calls))
-
-    return caller.loop.run(call_all, caller.context.copy())

@@ -80,6 +80,17 @@ def test_decorated_calls_run_at_once_on_one_loop(decorate):
     assert run(decorate(work), range(3), concurrency=3, timeout=60) == ([0, 1, 2], [])
 
 
+def test_a_call_that_cancels_all_other_tasks_costs_them_no_attempt():
+    async def work(number):
+        await asyncio.sleep(0)
+        if number == 0:
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+        return await asyncio.sleep(0, number)
+
+    assert run(work, range(5), concurrency=3) == ([0, 1, 2, 3, 4], [])
+
+
 def test_any_awaitable_is_awaited_and_no_other_result_is_probed():
     class Later:
         def __await__(self):

@@ -109,7 +109,7 @@ def check_survival(project, changes, *command):
     assert "Warning" not in done.stderr
 
 
-# Some changes hide others, so each is also in a smaller company.
+# These hide what the runner prints, and the effects of some other changes.
 QUIET = ("closed streams", "replaced streams", "closed descriptors", "signal mask", "log records")
 
 
@@ -159,7 +159,8 @@ def test_a_library_that_replaces_the_means_of_waiting(project, library):
     if not find_spec(library):
         pytest.skip(f"pip install {library}")
     change = {
-        "gevent": "import gevent.monkey; gevent.monkey.patch_all()",
+        "gevent": "import gevent.monkey; gevent.monkey.patch_all()\n"
+        "threading.Thread(target=time.sleep, args=(1000,)).start()",
         "uvloop": "import uvloop; asyncio.set_event_loop(uvloop.new_event_loop())",
     }[library]
     check_survival(project, [change], "-m", "duto", "run", "app.py", "--drain")

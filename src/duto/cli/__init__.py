@@ -52,4 +52,6 @@ def main() -> None:
     except Exception:  # Python would report it too, but then wait for the pipeline's threads.
         say(traceback.format_exc().rstrip())
         code = 1
-    exit_soon(code or 0, threading.enumerate())
+    if arguments[0] == "run":
+        exit_soon(code or 0, threading.enumerate())
+    sys.exit(code)

@@ -69,11 +69,10 @@ def _finisher(code: int) -> Callable[[], None]:
         return finish
     else:  # noqa: RET505 - for the type checker.
         # Handlers expect the main thread, and only a signal can end its wait for the others.
-        main = threading.get_ident()
         signal.signal(signal.SIGURG, finish)
 
         def interrupt_main_thread() -> None:
-            signal.pthread_kill(main, signal.SIGURG)
+            os.kill(os.getpid(), signal.SIGURG)  # Not to a thread's id, which gevent makes up.
             threading.Event().wait(SERVICE_SECONDS)
             finish()
 

@@ -42,6 +42,20 @@ class Caller:
             return self.loop.run(partial(self.hop.call_async, deliveries), self.context.copy())
         return self.context.copy().run(self.hop.call, deliveries)
 
+    def call_all(self, calls: list[list[Delivery]]) -> list[list[Outcome]]:
+        """As many at once as the filter's `concurrency` allows."""
+        spec = self.hop.spec
+        if spec.concurrency == 1 or not calls:
+            return list(map(self.call, calls))
+        if spec.is_async:
+            jobs = [partial(self.hop.call_async, deliveries) for deliveries in calls]
+            return self.loop.run_all(jobs, self.context, spec.concurrency)
+        threads = thread_pool(spec.concurrency)
+        try:
+            return self.loop.wait(lambda: list(threads.map(self.call, calls)))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
     def close(self) -> None:
         try:
             if inspect.isawaitable(closing := self.context.run(self.hop.close)):

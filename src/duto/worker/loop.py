@@ -2,9 +2,11 @@
 
 import threading
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from duto.system.imports import standard_modules
@@ -63,6 +65,29 @@ class EventLoop:
             has_ended.wait()
         result: T = ending.result()
         return result
+
+    def run_all(self, jobs: Sequence[Job[T]], context: Context, at_once: int) -> list[T]:
+        """In the owner's thread. Each job gets a copy of the context."""
+        loop, ending = self.get(), _Ending()
+        unstarted = iter(enumerate(jobs))
+        results: dict[int, T] = {}
+
+        def start(count: int) -> None:
+            for index, job in islice(unstarted, count):
+                self.start(job, context.copy(), partial(note, index))
+
+        def note(index: int, value: T, error: BaseException | None) -> None:
+            results[index] = value
+            if error is not None or len(results) == len(jobs):
+                ending(None, error)
+                loop.stop()
+            elif not ending:
+                start(1)
+
+        start(at_once)
+        self._spin(ending)
+        ending.result()
+        return [results[index] for index in range(len(jobs))]
 
     def start(self, job: Job[Any], context: Context, then: Then) -> None:
         """In the owner's thread."""
@@ -154,7 +179,7 @@ class _Ending(list[tuple[Any, BaseException | None]]):
         self.append((value, error))
 
     def result(self) -> Any:
-        value, error = self.pop()
+        value, error = self[0]
         if error is not None:
             raise error
         return value
