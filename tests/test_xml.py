@@ -130,7 +130,7 @@ NEED_ANNOTATION = {"day", "enum", "lines", "record", "order", "everything"}
 
 
 def write(value):
-    body, content_type = Encoder("xml")(value)
+    body, content_type, _ = Encoder("xml")(value)
     assert content_type == XML
     return body
 

@@ -1,14 +1,16 @@
 """What a user has declared, checked as it is declared and again as a whole."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypedDict
 
 import msgspec
 
 from duto.checks import check_number, check_pipe_name, check_whole
-from duto.codecs import FORMATS
+from duto.codecs import FORMATS, BodyTypes
 from duto.errors import UsageError
-from duto.plan import MAX_WORKERS, FilterSpec, PipeOptions
+from duto.plan import MAX_WORKERS, BodyPlan, FilterSpec, PipeOptions
 from duto.signatures import Signature, is_async
 from duto.text import did_you_mean, listed
 from duto.topology import Topology
@@ -40,6 +42,8 @@ class Declarations:
         """By the filter's name."""
         self.pipes: dict[str, PipeOptions] = {}
         """Every pipe that has options, or that a filter reads or writes."""
+        self.types = BodyTypes()
+        self._read_typed: dict[str, bool | None] = {}
 
     def add_filter(self, pipe: str, of: str | None, code: Any, options: FilterOptions) -> None:
         name = options.get("name") or getattr(code, "__name__", None)
@@ -57,6 +61,7 @@ class Declarations:
         if name in self.code:
             raise UsageError(f'Two filters are named {name!r}. Give one another name="...".')
         self.filters[pipe], self.code[name] = spec, code
+        self._read_typed.clear()
         for touched in (pipe, *spec.to):
             self.pipes.setdefault(touched, PipeOptions())
 
@@ -76,14 +81,32 @@ class Declarations:
                 )
         self.pipes[name] = PipeOptions(**merged)
 
-    def check(self) -> None:
+    def check(self) -> BodyPlan:
         """Left until the start, when every filter and every annotated type exists."""
         if not self.filters:
             raise UsageError('The pipeline has no filters. Add one with @app.filter("PIPE").')
         Topology(self.filters.values()).check_joins()
-        for spec in self.filters.values():
-            of_format = self.pipes[spec.of].format if spec.of else None
-            Signature(spec, self.code[spec.name], self.pipes[spec.pipe].format, of_format)
+        for pipe in self.types.pipes:
+            self.types.decoder(pipe, None)
+        read_typed = [pipe for spec in self.filters.values() for pipe in self._models_read(spec)]
+        codecs = [codec.name for codec in self.types.codecs.by_class.values()]
+        return BodyPlan(codecs, list(self.types.pipes), read_typed)
+
+    def is_read_typed(self, pipe: str) -> bool | None:
+        """Whether the pipe's filter asks for a model. `None` if that is not known here."""
+        if pipe in self.filters and pipe not in self._read_typed:
+            self._read_typed[pipe] = None
+            readers = [spec for spec in self.filters.values() if pipe in (spec.pipe, spec.of)]
+            with suppress(UsageError):  # A run reports it.
+                self._read_typed[pipe] = any(pipe in self._models_read(spec) for spec in readers)
+        return self._read_typed.get(pipe)
+
+    def _models_read(self, spec: FilterSpec) -> list[str]:
+        """The pipes from whose bodies a filter wants models."""
+        pipes = defaultdict(PipeOptions, self.pipes)
+        signature = Signature(spec, self.code[spec.name], pipes, self.types, self.types.pipes)
+        parameters = {spec.pipe: signature.input, spec.of or "": signature.original}
+        return [pipe for pipe, each in parameters.items() if each and each.decode.wants_model]
 
 
 def _spec(name: str, pipe: str, of: str | None, code: Any, options: FilterOptions) -> FilterSpec:

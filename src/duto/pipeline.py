@@ -1,12 +1,14 @@
 """The object on which a user declares filters, and which runs them."""
 
+import sys
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
-from duto import loading
+from duto import loading, type_loading
 from duto.blobs import location_of
 from duto.checks import check_pipe_name
+from duto.codecs import Codec
 from duto.declaring import Declarations, FilterOptions
 from duto.errors import UsageError
 from duto.pipe import Pipe
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from duto.reports.trace import Trace
     from duto.runner.background import BackgroundRun
 
+T = TypeVar("T")
 Code = TypeVar("Code", bound=Callable[..., Any])
 
 
@@ -40,7 +43,15 @@ class Pipeline:
         if not isinstance(url, str | None):
             raise UsageError(f'url must be text such as "sqlite:///duto.db", not {url!r:.100}.')
         self._declared = Declarations()
-        self._locator = Locator(name, url, self._declared.pipes, blobs=location_of(blobs))
+        self._declaring_modules: dict[str, None] = {}
+        self._locator = Locator(
+            name,
+            url,
+            self._declared.pipes,
+            blobs=location_of(blobs),
+            types=self._declared.types,
+            is_read_typed=self._declared.is_read_typed,
+        )
 
     def filter(self, pipe: str, **options: Unpack[FilterOptions]) -> Callable[[Code], Code]:
         """Register a function or class as the reader of `pipe`, and return it unchanged."""
@@ -52,19 +63,55 @@ class Pipeline:
         """Register a filter that is called once for each message of `of`, with all its parts."""
         return self._registrar(pipe, check_pipe_name(of), options)
 
+    @overload
     def pipe(
         self,
         name: str,
         *,
+        type: type[T],
         capacity: int | None = None,
         format: str | None = None,
         url: str | None = None,
-    ) -> Pipe:
-        """Declare a pipe's options or, with none, look it up."""
+    ) -> Pipe[T]: ...
+
+    @overload
+    def pipe(
+        self,
+        name: str,
+        *,
+        type: object = None,
+        capacity: int | None = None,
+        format: str | None = None,
+        url: str | None = None,
+    ) -> Pipe[Any]: ...
+
+    def pipe(
+        self,
+        name: str,
+        *,
+        type: object = None,
+        capacity: int | None = None,
+        format: str | None = None,
+        url: str | None = None,
+    ) -> Pipe[Any]:
+        """Declare a pipe's options or, with none, look it up.
+
+        With a `type`, every send is checked against it, and `receive` gives bodies of that type.
+        """
         check_pipe_name(name)
         if (options := PipeOptions(capacity, format, url)) != PipeOptions():
             self._declared.add_pipe(name, options)
+        if type is not None:
+            self._declared.types.add_pipe(name, type)
+            self._note_declaring_module()
         return Pipe(name, self._locator)
+
+    def codec(
+        self, cls: type[T], /, *, encode: Callable[[T], Any], decode: Callable[[Any], T]
+    ) -> None:
+        """Let a class and its subclasses travel, as the bytes or the value that `encode` gives."""
+        self._declared.types.add_codec(Codec(cls, encode, decode))
+        self._note_declaring_module()
 
     def run(
         self,
@@ -121,9 +168,17 @@ class Pipeline:
 
         return register
 
+    def _note_declaring_module(self) -> None:
+        """Workers import it too, although it may hold no filter."""
+        caller = sys._getframe(2)
+        if caller.f_code.co_name == "<module>":
+            self._declaring_modules[caller.f_globals.get("__name__", "")] = None
+
     def _plan(self) -> Plan:
-        self._declared.check()
+        bodies = self._declared.check()
+        type_loading.locate(bodies, self, self._declaring_modules)
         plan = self._locator.plan(list(self._declared.filters.values()))
+        plan.bodies = bodies
         plan.code = {
             name: loading.locate(code, self, name) for name, code in self._declared.code.items()
         }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from duto.envelope import DEFAULT_PRIORITY, MAX_BLOB_BYTES
 from duto.errors import UsageError
@@ -81,6 +81,20 @@ class Traits(Struct, frozen=True):
                 self.require(feature, pipe)
 
 
+class BodyPlan(Struct):
+    """What a pipeline has declared about its bodies, and where a new process finds it."""
+
+    codecs: list[str] = []
+    typed_pipes: list[str] = []
+    """Those with a `type`."""
+    read_typed: list[str] = []
+    """The pipes whose filter asks for a model."""
+    pipeline: CodeRef | None = None
+    modules: list[CodeRef] = []
+    loaded: Any = None
+    """The declarations themselves, in a process that calls filters."""
+
+
 class Plan(Struct, kw_only=True):
     name: str
     url: str
@@ -94,6 +108,7 @@ class Plan(Struct, kw_only=True):
     code: dict[str, CodeRef] = {}
     entry: CodeRef | None = None
     """The module given to `duto run`, which may set things up for filters defined elsewhere."""
+    bodies: BodyPlan = field(default_factory=BodyPlan)
 
     def url_of(self, pipe: str) -> str:
         return self.pipes[pipe].url or self.url

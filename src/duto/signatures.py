@@ -1,16 +1,20 @@
 """What a filter's code takes and gives, read from its signature."""
 
 import inspect
+import sys
 import typing
 from abc import ABC
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from duto.codecs import Decoder
+from duto import type_loading
+from duto.codecs import BodyTypes, Decoder
+from duto.codecs.annotations import unalias
 from duto.errors import UsageError
 from duto.message import Message
-from duto.plan import FilterSpec, Plan
+from duto.plan import FilterSpec, PipeOptions, Plan
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -45,36 +49,63 @@ def is_async(code: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
+def signature_of(function: Any) -> inspect.Signature:
+    """Names that a lazy annotation cannot find yet are left to be resolved later."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def _argument_of(annotation: Any) -> Any:
+    return unalias(next(iter(typing.get_args(annotation)), Any))
+
+
 class Signature:
     """Refuses, in words, code that cannot serve as this filter."""
 
-    def __init__(self, spec: FilterSpec, code: Any, format: str | None, of_format: str | None):
+    def __init__(
+        self,
+        spec: FilterSpec,
+        code: Any,
+        pipes: Mapping[str, PipeOptions],
+        types: BodyTypes,
+        typed_pipes: Collection[str],
+    ) -> None:
+        self._pipes, self._types, self._typed_pipes = pipes, types, typed_pipes
         self._who = f"Filter {spec.name!r}"
         function = function_of(code)
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(signature_of(function).parameters.values())
         if inspect.isclass(code):
             self._check_constructor(code)
             if inspect.isfunction(inspect.getattr_static(code, "process")):
                 parameters = parameters[1:]
-        self._namespace = getattr(
-            inspect.unwrap(getattr(function, "func", function)), "__globals__", {}
-        )
+        inner = inspect.unwrap(getattr(function, "func", function))
+        self._namespace = getattr(inner, "__globals__", {})
+        self._type_parameters = {
+            variable.__name__: variable
+            for owner in (code, inner)
+            for variable in getattr(owner, "__type_params__", ())
+        }
         annotations = self._annotations(parameters, is_join=spec.of is not None)
         first = annotations[0]
         if spec.batch is not None or spec.of is not None:
             first = self._item_of(first, "a join" if spec.of else "a batch filter")
-        self.input = self._parameter(first, format)
-        self.original = self._parameter(annotations[1], of_format) if annotations[1:] else None
+        self.input = self._parameter(first, spec.pipe)
+        self.original = (
+            self._parameter(annotations[1], spec.of) if spec.of and annotations[1:] else None
+        )
         self._check_result(spec, function)
 
     @classmethod
     def in_plan(cls, plan: Plan, spec: FilterSpec, code: Any) -> "Signature":
-        of_format = plan.pipes[spec.of].format if spec.of else None
-        return cls(spec, code, plan.pipes[spec.pipe].format, of_format)
+        types = type_loading.load(plan.bodies)
+        return cls(spec, code, plan.pipes, types, plan.bodies.typed_pipes)
 
     def _check_constructor(self, code: type) -> None:
         try:
-            inspect.signature(code).bind()
+            signature_of(code).bind()
         except TypeError as error:
             raise UsageError(
                 f"{self._who} is built with no arguments, but its __init__ is {error}. "
@@ -100,9 +131,10 @@ class Signature:
     def _resolve(self, annotation: Any) -> Any:
         if annotation is inspect.Parameter.empty:
             return Any
-        holder = type("Holder", (), {"__annotations__": {"value": annotation}})
+        holder = SimpleNamespace(__annotations__={"value": annotation})
         try:
-            return typing.get_type_hints(holder, self._namespace, include_extras=True)["value"]
+            hints = typing.get_type_hints(holder, self._namespace, self._type_parameters, True)
+            return unalias(hints["value"])
         except (NameError, AttributeError, TypeError) as error:
             raise UsageError(
                 f"{self._who} has an annotation that cannot be resolved: {error}. "
@@ -114,14 +146,20 @@ class Signature:
             return Any
         if typing.get_origin(annotation) not in (list, Sequence, Iterable, Collection):
             raise UsageError(f"{self._who} is {kind}, so it takes a list. Annotate it list[T].")
-        return next(iter(typing.get_args(annotation)), Any)
+        return _argument_of(annotation)
 
-    def _parameter(self, annotation: Any, format: str | None) -> Parameter:
+    def _parameter(self, annotation: Any, pipe: str) -> Parameter:
         wants_message = Message in (annotation, typing.get_origin(annotation))
         if wants_message:
-            annotation = next(iter(typing.get_args(annotation)), Any)
+            annotation = _argument_of(annotation)
+        format, is_checked = self._pipes[pipe].format, pipe in self._typed_pipes
+        if annotation is Any:
+            if is_checked and pipe not in self._types.pipes:
+                raise type_loading.not_at_top_level(f"app.pipe({pipe!r}, type=...)")
+            return Parameter(self._types.decoder(pipe, format), wants_message)
         try:
-            return Parameter(Decoder(annotation, format), wants_message)
+            decoder = Decoder(annotation, format, self._types.codecs, is_checked=is_checked)
+            return Parameter(decoder, wants_message)
         except (TypeError, NameError) as error:
             raise UsageError(
                 f"{self._who} has an annotation that no body can fit: {error}. Use a built-in "
@@ -135,7 +173,7 @@ class Signature:
                 f"{self._who} has batch= and yields. "
                 "A batch filter returns a list, with a result for each message."
             )
-        returns = inspect.signature(function).return_annotation
+        returns = signature_of(function).return_annotation
         if not spec.to and (yields or self._promises_a_value(spec, returns)):
             raise UsageError(
                 f"{self._who} {'yields' if yields else 'returns'} values but has no `to`, so they "

@@ -16,11 +16,11 @@ from typing import Any
 from duto.brokers import SQLITE_PREFIX
 from duto.brokers.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement
 from duto.brokers.sqlite import SqliteStore
-from duto.codecs import decode
+from duto.codecs import BodyError, decode
 from duto.envelope import Envelope, new_id
 from duto.errors import MAX_SECONDS, DutoError, UsageError
 from duto.pipeline import Pipeline
-from duto.plan import FilterSpec, Plan
+from duto.plan import FilterSpec, PipeOptions, Plan
 from duto.policy import Verdict, after_failure, expired
 from duto.text import did_you_mean, listed
 from duto.worker.caller import Caller
@@ -69,7 +69,8 @@ def _is_loop_running() -> bool:
 
 def _run(app: Pipeline, inputs: Mapping[str, Iterable[Any]]) -> Result:
     declared, locator = app._declared, app._locator
-    declared.check()
+    bodies = declared.check()
+    bodies.loaded = declared.types
     for pipe in inputs:
         if pipe not in declared.pipes:
             raise UsageError(
@@ -82,6 +83,7 @@ def _run(app: Pipeline, inputs: Mapping[str, Iterable[Any]]) -> Result:
         undo.callback(setattr, locator, "sandbox", None)
         locator.sandbox = f"{SQLITE_PREFIX}{Path(folder, 'duto.db')}"
         plan = locator.plan(list(declared.filters.values()))
+        plan.bodies = bodies
         trial = _Trial(plan)
         undo.callback(trial.store.close)
         for spec in plan.filters:
@@ -89,8 +91,8 @@ def _run(app: Pipeline, inputs: Mapping[str, Iterable[Any]]) -> Result:
             caller = Caller(partial(Hop, plan, spec, code), code, owns_process=False)
             undo.callback(caller.close)
             trial.add(spec, caller)
-        for pipe, bodies in inputs.items():
-            app.pipe(pipe).send_many(bodies)
+        for pipe, messages in inputs.items():
+            app.pipe(pipe).send_many(messages)
         trial.drain()
         return trial.result()
 
@@ -131,8 +133,12 @@ class _Trial:
         return Result(outputs, dead)
 
     def _body(self, pipe: str, envelope: Envelope) -> Any:
-        options = self._plan.pipes.get(pipe)
-        return decode(envelope.body, envelope.content_type, options.format if options else None)
+        format = self._plan.pipes.get(pipe, PipeOptions()).format
+        decoder = self._plan.bodies.loaded.decoder(pipe, format)
+        try:
+            return decoder(envelope.body, envelope.content_type, envelope.hint)
+        except BodyError:
+            return decode(envelope.body, envelope.content_type, format, envelope.hint)
 
     def _exchange(self) -> Reply:
         round = self._round

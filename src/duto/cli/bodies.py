@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from duto.codecs import FORMATS, XML, decode, is_xml
+from duto.codecs import FORMATS, XML, decode, has_notes, is_xml
 from duto.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope
 
 
@@ -22,8 +22,17 @@ class Shown(NamedTuple):
         return self.data.decode() if self.kind == TEXT else self.data
 
 
+def as_its_library_wrote_it(envelope: Envelope) -> Envelope:
+    """Without Duto's notes, which may hold what the library hides, such as a secret."""
+    if envelope.content_type not in (JSON, MSGPACK) or not has_notes(envelope.hint):
+        return envelope
+    library: Any = msgspec.json if envelope.content_type == JSON else msgspec.msgpack
+    plain = decode(envelope.body, envelope.content_type, None, envelope.hint)
+    return msgspec.structs.replace(envelope, body=library.encode(plain), hint=None)
+
+
 def shown(envelope: Envelope, format: str | None) -> Shown:
-    body, kind = envelope.body, envelope.content_type
+    body, kind = as_its_library_wrote_it(envelope).body, envelope.content_type
     if is_xml(body, kind, format):
         return _shown_value(decode(body, XML))
     if format is not None and kind not in (TEXT, JSON):

@@ -15,16 +15,15 @@ from typing import Annotated
 from typer import Option
 
 from duto import clock
-from duto.blobs import with_body
 from duto.checks import check_number, check_whole
-from duto.cli.bodies import json_line, shown
+from duto.cli.bodies import as_its_library_wrote_it, json_line, shown
 from duto.cli.options import AsJson, PipeName, Url, locate
 from duto.cli.terminal import emit
 from duto.codecs import FORMATS
 from duto.envelope import BYTES, JSON, TEXT, Envelope
 from duto.errors import DutoError, UsageError
 from duto.pipe.locator import Location
-from duto.pipe.receiving import receiving
+from duto.pipe.receiving import receiving, without_unreadable
 from duto.system import sync_folder
 
 # Windows keeps the names of its devices, whatever suffix follows.
@@ -72,7 +71,8 @@ def _peek(
     with location.connections.borrow(location.url) as broker:
         while clock.now() < until and not broker.depths([location.pipe])[location.pipe].ready:
             time.sleep(0.05)
-        for envelope in islice(broker.peek(location.pipe), limit):
+        envelopes = without_unreadable(broker.peek(location.pipe), location.with_body)
+        for _, envelope in islice(envelopes, limit):
             write(envelope)
 
 
@@ -81,21 +81,21 @@ def _take(
 ) -> None:
     with receiving(location) as receiver:
         while limit and (page := receiver.take(limit, clock.now() + wait)):
-            written = 0
+            written = []
             try:
-                for delivery in page:
-                    write(delivery.envelope)
-                    written += 1
+                for delivery, envelope in receiver.readable(page, location.with_body):
+                    write(envelope)
+                    written.append(delivery)
             finally:
                 _make_durable(out)
-                receiver.remove(page[:written])
-            limit -= written
+                receiver.remove(written)
+            limit -= len(written)
 
 
 def _write(location: Location, out: Path | None, as_json: bool, envelope: Envelope) -> None:
-    envelope, format = with_body(envelope, location.shelf), location.options.format
+    format = location.options.format
     if out is not None:
-        path = _save(out, envelope)
+        path = _save(out, as_its_library_wrote_it(envelope))
         emit(json_line(envelope, format, file=str(path)) if as_json else str(path))
     elif as_json:
         emit(json_line(envelope, format))

@@ -1,36 +1,34 @@
-"""Bytes to the value that a filter's annotation asks for."""
+"""Bytes to the value that an annotation asks for."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+import re
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from types import NoneType
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import inspect as types
 
-from duto.codecs.encoding import FORMATS, XML
-from duto.codecs.rows import RowFitter, alternatives
+from duto.codecs.annotations import class_of, members, mentioned, unalias
+from duto.codecs.conversion import Converter, is_custom, name_of
+from duto.codecs.custom import NO_CODECS, Codecs
+from duto.codecs.models import is_model, is_pydantic
+from duto.codecs.notes import MARK, NOTE, VALUE, Vocabulary, has_notes, without_notes
 from duto.envelope import JSON, MSGPACK, TEXT
 
-_BINARY = (types.BytesType, types.ByteArrayType, types.MemoryViewType)
-_STRUCTURES = (
-    *(types.CollectionType, types.TupleType, types.DictType, types.NamedTupleType),
-    *(types.TypedDictType, types.DataclassType, types.StructType, types.CustomType),
-)
-_PARSERS: dict[str, Callable[[bytes], Any]] = {
+XML = "application/x-dotnet+xml"
+"""Not application/xml: another program's document of that type is not a .NET value."""
+FORMATS = {"msgpack": MSGPACK, "xml": XML}
+BINARY = (bytes, bytearray, memoryview)
+PARSERS: dict[str, Callable[[bytes], Any]] = {
     TEXT: bytes.decode,
     JSON: msgspec.json.decode,
     MSGPACK: msgspec.msgpack.decode,
 }
+_NESTED_PLACES = re.compile(r" - at `\$([^`]*)` - at `\$([^`]*)`")
 
 
 class BodyError(Exception):
     """A body is damaged, or does not fit the annotation."""
-
-
-def _build(kind: type, value: Any) -> Any:
-    if hasattr(kind, "model_validate"):
-        return kind.model_validate(value)
-    raise TypeError(f"Duto cannot build a {kind.__name__}")
 
 
 def is_xml(body: bytes, content_type: str, format: str | None) -> bool:
@@ -43,22 +41,53 @@ def is_xml(body: bytes, content_type: str, format: str | None) -> bool:
 class Decoder:
     """Reads the bodies of one pipe. Raises `TypeError` for an annotation that none could fit."""
 
-    def __init__(self, annotation: Any = Any, format: str | None = None) -> None:
-        self._annotation = Any if annotation is object else annotation
+    def __init__(
+        self,
+        annotation: Any = Any,
+        format: str | None = None,
+        codecs: Codecs = NO_CODECS,
+        *,
+        is_checked: bool = False,
+    ) -> None:
+        self.vocabulary = Vocabulary(annotation, codecs)
+        self.annotation = annotation
         self._raw_is = FORMATS[format] if format else None
         self._format = format
-        self._info = types.type_info(self._annotation)
-        choices = alternatives(self._info)
-        for choice in choices:
-            if isinstance(choice, types.CustomType) and not hasattr(choice.cls, "model_validate"):
-                raise TypeError(f"Duto cannot build a {choice.cls.__name__}")
-        self._is_untyped = any(isinstance(choice, types.AnyType) for choice in choices)
-        self._takes_text = self._is_untyped or annotation is str
-        self._takes_bytes = any(isinstance(choice, _BINARY) for choice in choices)
-        self._is_structure = all(isinstance(choice, _STRUCTURES) for choice in choices)
-        self._fit = RowFitter.of(choices)
+        self._convert = Converter(annotation, codecs, is_checked=is_checked)
+        kinds = [kind for kind in map(_kind, members(annotation)) if kind is not NoneType]
+        self._is_untyped = Any in kinds
+        self._takes_text = self._is_untyped or unalias(annotation) is str
+        self._takes_bytes = any(_is_a(kind, BINARY) for kind in kinds)
+        self._prefers_text = not all(_is_a(kind, BINARY) for kind in kinds)
+        self._has_codec = any(map(codecs.of, kinds))
+        self.overrides_library = any(
+            codecs.of(c) and not is_custom(c) for c in mentioned(annotation)
+        )
+        """It has a codec for a class that msgspec would write by itself."""
+        self._is_structure = all(map(_is_structure, kinds))
+        self._own_hint = name_of(annotation) if is_model(annotation) else False
+        self._read_own = self._direct_reader()
+
+    @property
+    def wants_model(self) -> bool:
+        return any(map(is_model, mentioned(self.annotation)))
+
+    def __str__(self) -> str:
+        is_class = isinstance(self.annotation, type)
+        return self.annotation.__name__ if is_class else str(self.annotation)
+
+    def _direct_reader(self) -> Callable[[bytes], Any] | None:
+        """For JSON that was written from this very class, and so needs no fitting."""
+        if is_pydantic(self.annotation) and not self._has_codec:
+            return getattr(self.annotation, "model_validate_json", None)
+        return msgspec.json.Decoder(self.annotation).decode if self._convert.is_native else None
 
     def __call__(self, body: bytes, content_type: str, hint: str | None = None) -> Any:
+        if hint == self._own_hint and content_type == JSON and self._read_own:
+            try:
+                return self._read_own(body)
+            except (ValueError, msgspec.DecodeError, RecursionError):
+                pass  # The sender's class may be an older one.
         try:
             if is_xml(body, content_type, self._format):
                 return self._decode_xml(body)
@@ -66,47 +95,79 @@ class Decoder:
                 return body.decode()
             return self._decode(body, content_type, hint)
         except msgspec.ValidationError as error:
-            wanted = getattr(self._annotation, "__name__", self._annotation)
-            raise BodyError(f"The body does not fit {wanted}: {error}") from None
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError) as error:
+            raise BodyError(f"The body does not fit {self}: {with_one_place(error)}") from None
+        except (msgspec.DecodeError, ValueError, RecursionError, TypeError, LookupError) as error:
             raise BodyError(f"The body cannot be read ({content_type}): {error}") from None
+
+    def from_plain(self, value: Any, hint: str | None) -> Any:
+        if not has_notes(hint):
+            return value if self._is_untyped else self._convert(value, hint)
+        value = self.vocabulary.restore(value)
+        return (
+            value if self._is_untyped else self.vocabulary.converter(self.annotation)(value, hint)
+        )
 
     def _decode_xml(self, body: bytes) -> Any:
         from duto.codecs.xml_reading import read
 
-        value = read(body, self._info)
+        value = read(body, self._convert.info)
         if self._is_untyped:
             return value
         if isinstance(value, str):
-            return self._decode(value.encode(), TEXT)
-        return msgspec.convert(value, self._annotation, strict=False, dec_hook=_build)
+            return self._decode(value.encode(), TEXT, None)
+        return self._convert.as_given(value)
 
-    def _decode(self, body: bytes, content_type: str, hint: str | None = None) -> Any:
-        if content_type not in _PARSERS:
-            if self._raw_is is None and self._is_untyped:
-                return body
+    def _decode(self, body: bytes, content_type: str, hint: str | None) -> Any:
+        is_raw = content_type not in PARSERS
+        if is_raw:
+            if hint is not None and has_notes(hint):
+                return self.from_plain({NOTE: [hint.removeprefix(MARK), None], VALUE: body}, hint)
+            if self._raw_is is None and (self._is_untyped or self._has_codec):
+                return self.from_plain(body, hint)
             content_type = self._raw_is or TEXT
         if content_type == TEXT:
-            if self._takes_bytes:
-                return msgspec.convert(body, self._annotation)
+            if self._takes_bytes and (is_raw or not self._prefers_text):
+                return self._convert(body, hint)
             if self._is_structure and body.lstrip().startswith((b"{", b"[")):
                 content_type = JSON
-        value = _PARSERS[content_type](body)
-        if self._is_untyped:
-            return value
-        if self._fit is not None and isinstance(value, dict):
-            value = self._fit(value, hint)
-        return msgspec.convert(value, self._annotation, strict=False, dec_hook=_build)
+        return self.from_plain(PARSERS[content_type](body), hint)
 
 
-@cache
-def _untyped(format: str | None) -> Decoder:
-    return Decoder(Any, format)
+def _kind(annotation: Any) -> Any:
+    kind = class_of(annotation)
+    return (
+        Any if isinstance(kind, TypeVar) and not (kind.__bound__ or kind.__constraints__) else kind
+    )
 
 
-def decode(body: bytes, content_type: str, format: str | None = None) -> Any:
-    """A body as plain values, or its bytes if it is damaged."""
+def _is_a(kind: Any, bases: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, bases)
+
+
+def _is_structure(kind: Any) -> bool:
+    is_container = _is_a(kind, Collection) and not _is_a(kind, (str, *BINARY))
+    return is_container or is_model(kind) or is_pydantic(kind)
+
+
+def with_one_place(error: Exception) -> str:
+    """msgspec's text, with the places that nested conversions each added joined into one path."""
+    text = str(error)
+    while (joined := _NESTED_PLACES.sub(r" - at `$\2\1`", text, count=1)) != text:
+        text = joined
+    return text
+
+
+@lru_cache(maxsize=1024)
+def shared_decoder(annotation: Any, format: str | None, codecs: Codecs) -> Decoder:
+    return Decoder(annotation, format, codecs)
+
+
+def decode(
+    body: bytes, content_type: str, format: str | None = None, hint: str | None = None
+) -> Any:
+    """A body as plain values, for showing, or its bytes if it is damaged."""
     try:
-        return _untyped(format)(body, content_type)
-    except BodyError:
+        value = shared_decoder(Any, format, NO_CODECS)(body, content_type)
+        return without_notes(value) if has_notes(hint) else value
+    except (BodyError, RecursionError):
         return body

@@ -1,24 +1,32 @@
 """A pipe, as a program outside the pipeline holds it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from duto import clock, spans
-from duto.blobs import with_body
 from duto.brokers.records import Delivery
 from duto.checks import check_number, check_whole
-from duto.codecs import decode
+from duto.codecs import BodyError, decode
 from duto.envelope import Envelope
 from duto.errors import UsageError
 from duto.message import Message, delivered
 from duto.pipe.locator import Location, Locator
-from duto.pipe.receiving import receiving
+from duto.pipe.receiving import receiving, without_unreadable
 from duto.pipe.sending import Sender
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
 
-class Pipe:
+    T = TypeVar("T", default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
+
+class Pipe(Generic[T]):
     """Made by `Pipeline.pipe`. It may be used from many threads, and after `fork()`."""
 
     def __init__(self, name: str, locator: Locator) -> None:
@@ -30,7 +38,7 @@ class Pipe:
 
     def send(
         self,
-        body: Any,
+        body: T | Message[T],
         *,
         key: str | None = None,
         priority: int | None = None,
@@ -48,13 +56,13 @@ class Pipe:
         """
         settings = _settings(key, priority, delay, ttl, dedupe, headers)
         sender = Sender(self._locator, self.name, timeout, connection)
-        with spans.sending(self.name):
+        with spans.sending(self.name, sender):
             sender.store([sender.prepare(body, settings)])
         return sender.last_id
 
     async def asend(
         self,
-        body: Any,
+        body: T | Message[T],
         *,
         key: str | None = None,
         priority: int | None = None,
@@ -69,14 +77,18 @@ class Pipe:
 
         settings = _settings(key, priority, delay, ttl, dedupe, headers)
         sender = await asyncio.to_thread(Sender, self._locator, self.name, timeout)
-        with spans.sending(self.name):
+        with spans.sending(self.name, sender):
             unsent = [sender.prepare(body, settings)]
             while unsent:
                 await asyncio.sleep(await asyncio.to_thread(sender.offer, unsent))
         return sender.last_id
 
     def send_many(
-        self, messages: Iterable[Any], *, timeout: float | None = None, connection: object = None
+        self,
+        messages: Iterable[T | Message[T]],
+        *,
+        timeout: float | None = None,
+        connection: object = None,
     ) -> int:
         """Store bodies or `Message`s in chunks, and return how many. An error has it as `sent`."""
         if not isinstance(messages, Iterable) or isinstance(messages, str | bytes | Mapping):
@@ -85,39 +97,56 @@ class Pipe:
                 "Use send, or put it in a list."
             )
         sender = Sender(self._locator, self.name, timeout, connection)
-        with spans.sending(self.name):
+        with spans.sending(self.name, sender, is_batch=True):
             sender.stream(map(sender.prepare, messages))
         return sender.sent
 
     @contextmanager
-    def receive(self, *, limit: int = 100, wait: float = 0.0) -> Iterator[Iterator[Message[Any]]]:
+    def receive(self, *, limit: int = 100, wait: float = 0.0) -> Iterator[Iterator[Message[T]]]:
         """Yield up to `limit` messages as they arrive, for up to `wait` seconds in all.
 
         A clean exit removes those iterated and puts back the rest. An exception puts back all.
+        A message whose body is gone, or does not fit the pipe's type, becomes a dead letter.
         """
         check_whole("limit", limit)
         check_number("wait", wait, zero=True)
         location = self._locator.locate(self.name)
+        read = self._reader(location)
         until = clock.now() + wait
         iterated: list[Delivery] = []
 
-        def arrivals() -> Iterator[Message[Any]]:
+        def arrivals() -> Iterator[Message[T]]:
             while len(iterated) < limit and (page := receiver.take(limit - len(iterated), until)):
-                for delivery in page:
-                    message = _opened(delivery.envelope, location, delivery.attempts + 1)
+                for delivery, body in receiver.readable(page, read):
                     iterated.append(delivery)
-                    yield message
+                    yield delivered(delivery.envelope, body, delivery.attempts + 1)
 
         with receiving(location) as receiver:
             yield arrivals()
             receiver.remove(iterated)
 
-    def peek(self, *, limit: int = 10) -> list[Message[Any]]:
+    def peek(self, *, limit: int = 10) -> list[Message[T]]:
         """The next messages, left in the pipe."""
         check_whole("limit", limit)
         location = self._locator.locate(self.name)
         envelopes = location.call(lambda broker: list(islice(broker.peek(self.name), limit)))
-        return [_opened(envelope, location) for envelope in envelopes]
+        readable = without_unreadable(envelopes, self._reader(location))
+        return [delivered(envelope, body) for envelope, body in readable]
+
+    def _reader(self, location: Location) -> Callable[[Envelope], Any]:
+        format = location.options.format
+        decoder = self._locator.types.decoder(self.name, format)
+
+        def read(envelope: Envelope) -> Any:
+            body = location.with_body(envelope).body
+            try:
+                return decoder(body, envelope.content_type, envelope.hint)
+            except BodyError:
+                if decoder.annotation is not Any:
+                    raise
+                return decode(body, envelope.content_type, format, envelope.hint)
+
+        return read
 
 
 def _settings(
@@ -131,9 +160,3 @@ def _settings(
     return Message(
         None, key=key, priority=priority, delay=delay, ttl=ttl, dedupe=dedupe, headers=headers or {}
     )
-
-
-def _opened(envelope: Envelope, location: Location, attempt: int = 1) -> Message[Any]:
-    envelope = with_body(envelope, location.shelf)
-    body = decode(envelope.body, envelope.content_type, location.options.format)
-    return delivered(envelope, body, attempt)

@@ -7,11 +7,14 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from duto import loading
-from duto.blobs import Shelf, shelf_of
+from duto.blobs import Shelf, shelf_of, with_body
 from duto.blobs.sweeping import sweeping_after
 from duto.brokers import resolve_url, traits_of
 from duto.brokers.interface import Queue
 from duto.catalog import Catalog
+from duto.codecs import BodyTypes
+from duto.envelope import Envelope
+from duto.errors import UsageError
 from duto.pipe.connections import Connections
 from duto.plan import FilterSpec, PipeOptions, Plan
 
@@ -37,6 +40,15 @@ class Location(NamedTuple):
         ):
             return self.call(job)
 
+    def with_body(self, envelope: Envelope) -> Envelope:
+        if envelope.blob is not None and self.shelf is None:
+            # Not `MissingBlob`: the fault is this program's, and the message is sound.
+            raise UsageError(
+                f"A message in {self.pipe!r} has its body in a blob. "
+                "Give this pipeline the same blobs= location as the sender's."
+            )
+        return with_body(envelope, self.shelf)
+
     @property
     def shelf(self) -> Shelf | None:
         return shelf_of(self.pipe, self.url, self.options)
@@ -53,7 +65,11 @@ class Locator:
         *,
         blobs: str | None = None,
         create: bool = True,
+        types: BodyTypes | None = None,
+        is_read_typed: Callable[[str], bool | None] = lambda pipe: None,
     ) -> None:
+        self.types = types or BodyTypes()
+        self.is_read_typed = is_read_typed
         self.name = name
         self.declared_url = url
         self.connections = Connections(create=create)

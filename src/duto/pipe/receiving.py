@@ -1,22 +1,29 @@
 """Taking messages out of a pipe, under a lease that is renewed while they are held."""
 
+import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from duto import clock
-from duto.blobs import names_in
+from duto.blobs import MissingBlob, names_in
 from duto.brokers.interface import Queue
 from duto.brokers.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement
 from duto.brokers.waiting import doze
-from duto.envelope import new_id
+from duto.codecs import BodyError
+from duto.envelope import Envelope, new_id
 from duto.errors import DutoError, LeaseLost
 from duto.pipe.locator import Location
 from duto.plan import DEFAULT_LEASE_SECONDS
 from duto.policy import expired
+from duto.text import one_line, storable
+
+log = logging.getLogger("duto")
+T = TypeVar("T")
 
 PAGE = 500
+_UNREADABLE = (MissingBlob, BodyError)
 
 
 class Receiver:
@@ -47,6 +54,21 @@ class Receiver:
                 return fresh
             if not dead:
                 self._wait(began, min(until, clock.now() + self._broker.poll_seconds))
+
+    def readable(
+        self, page: list[Delivery], read: Callable[[Envelope], T]
+    ) -> Iterator[tuple[Delivery, T]]:
+        """One that can never be read becomes a dead letter, so that it does not block the pipe."""
+        pipe = self._location.pipe
+        for delivery in page:
+            try:
+                body = read(delivery.envelope)
+            except _UNREADABLE as error:
+                death = Death(delivery, storable(str(error), 2000))
+                self._exchange(settled={pipe: Settlement(dead=[death])})
+                _warn(delivery.envelope, f"is now a dead letter of {pipe!r}", error)
+            else:
+                yield delivery, body
 
     def remove(self, deliveries: list[Delivery]) -> None:
         if deliveries:
@@ -93,6 +115,23 @@ class Receiver:
             ) from None
         self._unanswered = None
         return reply
+
+
+def without_unreadable(
+    envelopes: Iterable[Envelope], read: Callable[[Envelope], T]
+) -> Iterator[tuple[Envelope, T]]:
+    """For a look that changes nothing."""
+    for envelope in envelopes:
+        try:
+            body = read(envelope)
+        except _UNREADABLE as error:
+            _warn(envelope, "is left out", error)
+        else:
+            yield envelope, body
+
+
+def _warn(envelope: Envelope, fate: str, error: Exception) -> None:
+    log.warning("Message %s %s: %s", one_line(envelope.id), fate, one_line(str(error)))
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from duto.brokers import traits_of
 from duto.brokers.interface import Feature
 from duto.brokers.records import CLAIM_BYTES
 from duto.checks import check_number
-from duto.codecs import Encoder, Raw
 from duto.envelope import Envelope, Outgoing, new_id
 from duto.errors import DutoError, PipeFull, UsageError
 from duto.message import Message, apply_settings
@@ -37,9 +36,12 @@ class Sender:
         """How many of those sent were dropped by `dedupe`."""
         self.last_id = ""
         self._location = locator.locate(pipe)
-        self._traits = traits_of(self._location.url)
+        self.url = self._location.url
+        self._traits = traits_of(self.url)
         options = self._location.options
-        self._encode = Encoder(options.format, self._traits.body_limit(options))
+        self._encode = locator.types.encoder(
+            pipe, options.format, self._traits.body_limit(options), locator.is_read_typed(pipe)
+        )
         self._shelf = self._location.shelf
         self._shelved: dict[str, bytes] = {}
         self._has_spans = spans.are_wanted()
@@ -55,9 +57,8 @@ class Sender:
         own = item if isinstance(item, Message) else None
         if own is not None and own.id:
             replace(own, id="")  # Checks a changed copy of a delivered message.
-        body = own.body if own else item
-        hint = body.hint if isinstance(body, Raw) else None
-        output = Outgoing(pipe, Envelope(id, id, *self._encode(body), hint=hint))
+        body, content_type, hint = self._encode(own.body if own else item)
+        output = Outgoing(pipe, Envelope(id, id, body, content_type, hint=hint))
         if self._has_spans:
             spans.carry(output.envelope)
         for message in (settings, own):

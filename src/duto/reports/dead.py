@@ -105,7 +105,7 @@ def open_letter(location: Location, id: str) -> Opened:
     envelope = letter.envelope
     try:
         body = with_body(envelope, location.shelf).body
-        text = _as_text(decode(body, envelope.content_type, location.options.format))
+        text = _as_text(decode(body, envelope.content_type, location.options.format, envelope.hint))
     except DutoError as error:
         text = str(error)
     if len(text) > BODY_CHARACTERS:

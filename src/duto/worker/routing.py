@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from duto import type_loading
 from duto.blobs import Writer, shelf_of, with_body
-from duto.codecs import Encoder
 from duto.envelope import Envelope, Membership, Outgoing, derived_id
 from duto.errors import UsageError
 from duto.message import Message, apply_settings
@@ -20,8 +20,14 @@ class Router:
     def __init__(self, plan: Plan, spec: FilterSpec) -> None:
         self._spec = spec
         self._brokers = {to: plan.traits[plan.url_of(to)] for to in spec.to}
+        types = type_loading.load(plan.bodies)
         self._encoders = {
-            to: Encoder(plan.pipes[to].format, self._brokers[to].body_limit(plan.pipes[to]))
+            to: types.encoder(
+                to,
+                plan.pipes[to].format,
+                self._brokers[to].body_limit(plan.pipes[to]),
+                to in plan.bodies.read_typed,
+            )
             for to in spec.to
         }
         topology = Topology(plan.filters)
@@ -59,7 +65,7 @@ class Router:
                 self._spec.name,
             )
         for pipe in pipes:
-            body, content_type = self._encoders[pipe](value)
+            body, content_type, hint = self._encoders[pipe](value)
             id = derived_id(source.id, source.trace, len(outputs), pipe)
             output = Outgoing(
                 pipe,
@@ -68,6 +74,7 @@ class Router:
                     source.priority, source.key, source.headers,
                 ),
             )  # fmt: skip
+            output.envelope.hint = hint
             if message is not None:
                 self._brokers[pipe].check(message, pipe)
                 apply_settings(message, output)
