@@ -4,6 +4,7 @@ import apsw
 import pytest
 
 from duto.brokers.records import Depth
+from duto.brokers.sqlite import store
 from duto.errors import BrokerError
 from tests.conformance.holder import Holder, depth, message
 from tests.project import eventually
@@ -12,6 +13,13 @@ from tests.project import eventually
 @pytest.fixture
 def url(tmp_path):
     return f"sqlite:///{tmp_path}/duto.db"
+
+
+def test_a_disk_with_little_space_is_named(broker, monkeypatch):
+    broker.send([message("a")])
+    assert broker.space().shortage is None
+    monkeypatch.setattr(store, "LEAST_FREE_BYTES", 2**80)
+    assert "duto.db has" in broker.space().shortage
 
 
 def steps_to_claim_one(broker):

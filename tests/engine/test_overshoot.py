@@ -29,7 +29,7 @@ FILTERS = {
 
 def most_held(fan_out, at_once):
     """The bound for one runner, whose workers take this many messages in their calls."""
-    return (CAPACITY + at_once) * fan_out
+    return CAPACITY + at_once * fan_out
 
 
 def write(project, kind, pipes=("in",), fan_out=1, url=None):

@@ -106,4 +106,7 @@ def test_spans_have_what_the_messaging_conventions_ask_for(servers, tmp_path):
     assert found["process slow"]["error.type"] == "timeout"
     assert [found["process slow"]["messaging.message.id"]] == project.notes("id")
     assert found["send refused"]["error.type"].startswith("duto.")
-    assert "error.type" not in found["send one"]
+    assert not {"error.type", "messaging.batch.message_count"} & {*found["send one"]}
+    assert found["send many"]["messaging.batch.message_count"] == 3
+    assert found["send many"]["server.address"] == "127.0.0.1"
+    assert [found["send slow"]["messaging.message.id"]] == project.notes("id")

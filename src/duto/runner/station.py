@@ -35,6 +35,8 @@ class Room(NamedTuple):
 
 
 class Limits(Protocol):
+    guards: dict[str, dict[str, int]]
+
     def claimable(self, station: "Station") -> Room: ...
     def startable(self, station: "Station") -> Room: ...
 
@@ -237,6 +239,8 @@ class Station:
 
     def _assign(self, worker: WorkerProcess, deliveries: list[Delivery], now: float) -> Lot:
         lot = Lot(next(self._lot_numbers), deliveries, now + LOT_DEADLINE_SECONDS)
+        if self._limits.guards[self.spec.pipe]:
+            lot.max_outputs = len(deliveries)  # The places that its messages keep.
         if self.spec.is_serial:
             worker.slate.clear()
         else:

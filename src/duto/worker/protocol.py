@@ -35,6 +35,8 @@ class Lot(Struct, tag=True):
     deliveries: list[Delivery]
     deadline: float
     """On the monotonic clock. After it, a serial worker starts no further call of this lot."""
+    max_outputs: int = 0
+    """Nor does it once the lot has given this many, unless that is 0."""
 
 
 class Stop(Struct, tag=True):

@@ -42,6 +42,7 @@ def _run_serially(lot: Lot, caller: Caller, slate: Slate) -> Finished:
     started_at, progress, outcomes = slate.call_started_at, slate.progress, slate.outcomes
     now, room = clock.now, len(outcomes)
     count = used = 0
+    outputs_left = lot.max_outputs
     for delivery in lot.deliveries:
         # The clock is read after the progress is marked. So past the deadline the runner can take
         # back all but the marked call, with no lock.
@@ -60,6 +61,8 @@ def _run_serially(lot: Lot, caller: Caller, slate: Slate) -> Finished:
         count, used = count + 1, end
         started_at[0] = 0.0
         progress[0] = count << 32 | used
+        if outputs_left and (outputs_left := outputs_left - len(outcome.outputs)) <= 0:
+            break
     return Finished(lot.number, count, bytes(outcomes[:used]))
 
 

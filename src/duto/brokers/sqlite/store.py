@@ -1,6 +1,7 @@
 """SQLite as a store: one file, shared by the processes of one machine."""
 
 import math
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ import msgspec
 
 from duto.brokers import DEFAULT_URL, SQLITE_PREFIX
 from duto.brokers.interface import Store
-from duto.brokers.records import DeadLetter, Depth, OpenGroups, Parcel, Reply, Round, Tally
+from duto.brokers.records import DeadLetter, Depth, OpenGroups, Parcel, Reply, Round, Space, Tally
 from duto.brokers.sqlite.database import Database
 from duto.brokers.sqlite.queue import (
     DEAD,
@@ -24,10 +25,12 @@ from duto.brokers.sqlite.queue import (
 )
 from duto.brokers.sqlite.transaction import Transaction
 from duto.clock import wall
-from duto.envelope import Envelope, Outgoing
+from duto.envelope import MIB, Envelope, Outgoing
 from duto.errors import UsageError
 
 PROCESS_CHECK_SECONDS = 0.2
+LEAST_FREE_BYTES = 32 * MIB
+"""What the write-ahead log grows to between checkpoints."""
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "9p", "ceph", "fuse.sshfs", "fuse.glusterfs")
 
 
@@ -212,6 +215,19 @@ class SqliteStore(Store):
                 return
             before = rows[-1][0]
             yield from (data for _, data in rows)
+
+    def space(self) -> Space:
+        path = self._database.path
+        try:
+            free = shutil.disk_usage(path).free
+        except OSError:
+            return Space()  # The next commit explains a missing file.
+        if free >= LEAST_FREE_BYTES:
+            return Space()
+        return Space(
+            shortage=f"The disk of {path} has {free / MIB:.1f} MiB free. On a full disk every "
+            "filter waits, since even removing a message needs space. Free some."
+        )
 
     def warnings(self) -> list[str]:
         import psutil  # Slow to import, and a sender never needs it.
