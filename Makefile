@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check
-SMOKE_TESTS = tests/examples/test_real_books.py tests/engine/test_embedding.py
+SMOKE_TESTS = tests/examples/test_real_books.py tests/api/test_embedding.py
 
 .PHONY: demo test lint bench bench-all chaos matrix smoke bytecode
 

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import permutations
 
 from benchmarks.rig import Rig, medians
-from duto.catalog import Catalog
+from duto.control.catalog import Catalog
 from tests.project import eventually
 
 BUDGET = 12

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import duto
 from duto.brokers import open_broker
-from duto.brokers.records import Claim, Death, Lease, Round, Settlement
+from duto.model.records import Claim, Death, Lease, Round, Settlement
 
 WAITING, DEAD = 1_000_000, 100_000
 POLL_SECONDS = 1.0

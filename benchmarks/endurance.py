@@ -6,7 +6,7 @@ import psutil
 import psycopg
 
 from benchmarks.rig import TRIVIAL, Rig, medians, server
-from duto.envelope import MIB
+from duto.model.envelope import MIB
 from tests.proxy import Proxy
 
 

@@ -12,7 +12,7 @@ import psutil
 
 import duto
 from benchmarks.rig import TRIVIAL, Rig, medians, server
-from duto.envelope import MIB
+from duto.model.envelope import MIB
 
 CORES = len(os.sched_getaffinity(0))
 

@@ -10,7 +10,7 @@ import pytest
 
 from duto.brokers import broker_class, open_broker
 from duto.brokers.interface import Store
-from tests.conformance.holder import Holder
+from tests.brokers.conformance.holder import Holder
 from tests.project import Project
 from tests.servers import MissingBinary, server_classes
 
@@ -31,8 +31,10 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("core") and collection_path.is_relative_to(TESTS):
         folder, *below = collection_path.relative_to(TESTS).parts or [""]
-        if folder in ("chaos", "dashboard") or (folder == "brokers" and below):
-            return "sqlite" not in collection_path.name
+        if folder in ("chaos", "dashboard") or below[:1] == ["transports"]:
+            return True
+        if collection_path.name in ("test_postgres.py", "test_redis.py"):
+            return True
     return None
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from duto.api.declaring import FilterOptions
 from duto.brokers import broker_class
 from duto.brokers.interface import Feature, Store
-from duto.declaring import FilterOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/README.md")]

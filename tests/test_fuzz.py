@@ -22,17 +22,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pika.spec import BasicProperties
 
-from duto.brokers.azure import wire as azure
-from duto.brokers.msmq import wire as msmq
-from duto.brokers.rabbitmq import wire as rabbit
-from duto.brokers.records import Death
-from duto.brokers.sqlite import SqliteStore
+from duto.brokers.stores.sqlite import SqliteStore
+from duto.brokers.transports.azure import wire as azure
+from duto.brokers.transports.msmq import wire as msmq
+from duto.brokers.transports.rabbitmq import wire as rabbit
 from duto.codecs import XML, BodyError, Decoder, decode
-from duto.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope, Outgoing, pack, unpack
+from duto.codecs.files import FileFormat, Source
 from duto.errors import UsageError
-from duto.files import FileFormat, Source
-from duto.message import Message, delivered
-from duto.policy import unfit_to_run
+from duto.model.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope, Outgoing, pack, unpack
+from duto.model.message import Message, delivered
+from duto.model.policy import unfit_to_run
+from duto.model.records import Death
 
 pytestmark = pytest.mark.filterwarnings("ignore:Generating overly large repr")
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-from duto.envelope import MIB
+from duto.model.envelope import MIB
 from tests.chaos.rig import LEASE_SECONDS
 
 

@@ -9,7 +9,7 @@ from tests.conftest import SERVERS
 
 # The input's removal is committed, and its outputs to one pipe wait for a later commit.
 TWO_COMMITS = """
-from duto.brokers.sqlite import SqliteStore
+from duto.brokers.stores.sqlite import SqliteStore
 
 exchange, late = SqliteStore.exchange, []
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from duto.constraint.allocator import Allocator
 from duto.constraint.samples import BACKLOG_LIMIT, Activity, FilterSample, Sample, bucket
-from duto.plan import FilterSpec, PipeOptions, Plan
-from duto.reports.explanation import explain
-from duto.reports.runs import Run
+from duto.control.explanation import explain
+from duto.control.runs import Run
+from duto.model.plan import FilterSpec, PipeOptions, Plan
 
 STEPS = 20
 WORKER_BYTES = 100

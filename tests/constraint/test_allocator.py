@@ -4,7 +4,7 @@ import pytest
 
 from duto.constraint.profiler import Profiler
 from duto.constraint.samples import Activity, FilterSample
-from duto.plan import FilterSpec
+from duto.model.plan import FilterSpec
 from tests.constraint.simulation import WORKER_BYTES, Stage, World
 
 

@@ -6,8 +6,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from duto.catalog import Catalog
-from duto.plan import FilterSpec
+from duto.control.catalog import Catalog
+from duto.model.plan import FilterSpec
 from tests.project import eventually
 
 MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"

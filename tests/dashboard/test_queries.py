@@ -8,14 +8,14 @@ from contextlib import closing
 import pytest
 
 from duto.brokers import open_broker
-from duto.brokers.records import Claim, Death, Entry, Lease, Round, Settlement
 from duto.constraint.samples import JOURNAL, FilterSample, Sample, bucket
+from duto.control.dead import kind_of
+from duto.control.series import STEP_SECONDS, STEPS, Point, Timeline
 from duto.dashboard import pacing
 from duto.dashboard.source import Source
-from duto.envelope import MIB, pack
 from duto.errors import BrokerUnavailable
-from duto.reports.dead import kind_of
-from duto.reports.series import STEP_SECONDS, STEPS, Point, Timeline
+from duto.model.envelope import MIB, pack
+from duto.model.records import Claim, Death, Entry, Lease, Round, Settlement
 
 
 def test_viewers_share_an_answer_until_a_change(monkeypatch):

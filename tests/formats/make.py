@@ -20,8 +20,8 @@ from azure.storage.queue import QueueClient
 
 import duto
 from duto.brokers import open_broker
-from duto.brokers.azure.address import Address
-from duto.brokers.records import Claim, Death, Lease, Round, Settlement
+from duto.brokers.transports.azure.address import Address
+from duto.model.records import Claim, Death, Lease, Round, Settlement
 from tests.conftest import SERVERS, Servers
 from tests.project import Project
 

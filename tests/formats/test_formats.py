@@ -12,10 +12,10 @@ from azure.storage.queue import QueueClient
 
 import duto
 from duto.brokers import open_broker
-from duto.brokers.rabbitmq.layout import QUORUM
-from duto.brokers.sqlite import SqliteStore
+from duto.brokers.stores.sqlite import SqliteStore
+from duto.brokers.transports.rabbitmq.layout import QUORUM
 from duto.constraint.samples import JOURNAL, Sample
-from duto.envelope import TEXT, Envelope, Outgoing
+from duto.model.envelope import TEXT, Envelope, Outgoing
 from tests.conftest import SERVERS
 from tests.formats.make import LARGE, NAMESPACE, PIPELINE, SETTINGS
 from tests.project import Project, eventually

@@ -6,7 +6,7 @@ import duto
 from benchmarks.peers.workload import HOPS
 from duto.brokers import open_broker
 from duto.brokers.interface import Store
-from duto.brokers.records import Tally
+from duto.model.records import Tally
 
 app = duto.Pipeline(url=os.environ["BENCH_URL"])
 for function, source, target in HOPS:

@@ -12,14 +12,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from duto import clock
 from duto.blobs.location import Place, open_place, without_secrets
 from duto.brokers import redact, traits_of
-from duto.brokers.records import Delivery
-from duto.envelope import Envelope, new_id
 from duto.errors import DutoError
-from duto.plan import PipeOptions
-from duto.system import sync_folder
+from duto.model.envelope import Envelope, new_id
+from duto.model.plan import PipeOptions
+from duto.model.records import Delivery
+from duto.system import clock, sync_folder
 
 log = logging.getLogger("duto")
 

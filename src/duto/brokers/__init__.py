@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from duto.brokers.interface import Queue
 from duto.errors import UsageError
-from duto.plan import Traits
+from duto.model.plan import Traits
 
 DEFAULT_URL = "sqlite:///duto.db"
 SQLITE_PREFIX = "sqlite:///"
@@ -21,12 +21,12 @@ class _Driver(NamedTuple):
     extra: str | None = None
 
 
-_SQLITE = _Driver("sqlite", "SqliteStore")
-_POSTGRES = _Driver("postgres", "PostgresStore", "postgres")
-_REDIS = _Driver("redis", "RedisStore", "redis")
-_RABBITMQ = _Driver("rabbitmq", "RabbitQueue", "rabbitmq")
-_AZURE = _Driver("azure", "AzureQueue", "azure")
-_MSMQ = _Driver("msmq", "MsmqQueue", "msmq")
+_SQLITE = _Driver("stores.sqlite", "SqliteStore")
+_POSTGRES = _Driver("stores.postgres", "PostgresStore", "postgres")
+_REDIS = _Driver("stores.redis", "RedisStore", "redis")
+_RABBITMQ = _Driver("transports.rabbitmq", "RabbitQueue", "rabbitmq")
+_AZURE = _Driver("transports.azure", "AzureQueue", "azure")
+_MSMQ = _Driver("transports.msmq", "MsmqQueue", "msmq")
 _DRIVERS = {
     "sqlite": _SQLITE,
     "postgresql": _POSTGRES,

@@ -10,7 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import ClassVar
 
-from duto.brokers.records import (
+from duto.errors import UsageError
+from duto.model.envelope import MAX_BODY_BYTES, Envelope, Outgoing
+from duto.model.records import (
     DeadLetter,
     Depth,
     OpenGroups,
@@ -20,8 +22,6 @@ from duto.brokers.records import (
     Space,
     Tally,
 )
-from duto.envelope import MAX_BODY_BYTES, Envelope, Outgoing
-from duto.errors import UsageError
 
 DEDUPE_SECONDS = 24 * 3600
 RECEIPT_SECONDS = 7 * 24 * 3600

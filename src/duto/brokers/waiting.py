@@ -4,8 +4,8 @@ import selectors
 import socket
 import time
 
-from duto import clock
 from duto.brokers.interface import Queue
+from duto.system import clock
 
 QUICKEST_POLL_SECONDS = 0.002
 SLOWEST_POLL_SECONDS = 0.04

@@ -8,10 +8,10 @@ from importlib import import_module
 
 import typer
 
-from duto import logs
 from duto.cli.terminal import say
 from duto.errors import DutoError, UsageError, explaining_shortage
 from duto.system.exiting import exit_soon
+from duto.telemetry import logs
 
 _MODULE_OF = {
     **{name: name for name in ("run", "send", "receive", "status", "explain")},

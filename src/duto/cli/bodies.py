@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from duto.codecs import FORMATS, XML, decode, has_notes, is_xml
-from duto.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope
+from duto.model.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope
 
 
 class Shown(NamedTuple):

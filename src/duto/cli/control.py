@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 
 from duto.brokers.interface import Queue
-from duto.catalog import Catalog
-from duto.checks import check_whole
 from duto.cli.options import FilterName, Url, connect
 from duto.cli.terminal import say
+from duto.control.catalog import Catalog
 from duto.errors import UsageError
-from duto.plan import MAX_WORKERS
-from duto.text import counted
+from duto.model.checks import check_whole
+from duto.model.plan import MAX_WORKERS
+from duto.model.text import counted
 
 
 def scale(

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from duto.checks import check_pipe_name
 from duto.cli.options import Url, connect
+from duto.model.checks import check_pipe_name
 
 
 def dashboard(

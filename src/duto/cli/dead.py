@@ -9,13 +9,13 @@ import typer
 
 from duto.blobs import MissingBlob, with_body
 from duto.brokers.interface import Queue
-from duto.brokers.records import DeadLetter
 from duto.cli.bodies import json_line, shown
 from duto.cli.options import AsJson, Ids, PipeName, Url, locate
 from duto.cli.terminal import emit, say
-from duto.envelope import BYTES
 from duto.errors import UsageError
-from duto.text import counted, one_line, printable
+from duto.model.envelope import BYTES
+from duto.model.records import DeadLetter
+from duto.model.text import counted, one_line, printable
 
 dead = typer.Typer(help="List, retry or delete dead letters.", rich_markup_mode=None)
 

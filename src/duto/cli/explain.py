@@ -11,11 +11,11 @@ from duto.brokers.interface import Store
 from duto.cli.control import worker_count
 from duto.cli.options import AsJson, Url, connect
 from duto.cli.terminal import emit, table
+from duto.control import explanation
+from duto.control.measurements import Measurements
+from duto.control.runs import latest_run
 from duto.errors import UsageError
-from duto.reports import explanation
-from duto.reports.measurements import Measurements
-from duto.reports.runs import latest_run
-from duto.text import amount, duration, printable
+from duto.model.text import amount, duration, printable
 
 _HEADINGS = "filter workers rate/s median p95 wait out/in busy cpu starved blocked"
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from duto.checks import check_pipe_name
-from duto.pipe.locator import Location, Locator
+from duto.control.locator import Location, Locator
+from duto.model.checks import check_pipe_name
 
 HAS_DEAD_LETTERS = 3
 """The exit code of a drain or a wait that finished with dead letters in its pipes."""

@@ -8,7 +8,7 @@ import typer
 from duto.cli.options import Ids, PipeName, Url, locate
 from duto.cli.terminal import say
 from duto.errors import UsageError
-from duto.text import counted
+from duto.model.text import counted
 
 
 def purge(

@@ -14,17 +14,16 @@ from typing import Annotated
 
 from typer import Option
 
-from duto import clock
-from duto.checks import check_number, check_whole
+from duto.api.receiving import receiving, without_unreadable
 from duto.cli.bodies import as_its_library_wrote_it, json_line, shown
 from duto.cli.options import AsJson, PipeName, Url, locate
 from duto.cli.terminal import emit
 from duto.codecs import FORMATS
-from duto.envelope import BYTES, JSON, TEXT, Envelope
+from duto.control.locator import Location
 from duto.errors import DutoError, UsageError
-from duto.pipe.locator import Location
-from duto.pipe.receiving import receiving, without_unreadable
-from duto.system import sync_folder
+from duto.model.checks import check_number, check_whole
+from duto.model.envelope import BYTES, JSON, TEXT, Envelope
+from duto.system import clock, sync_folder
 
 # Windows keeps the names of its devices, whatever suffix follows.
 _PLAIN_NAME = re.compile(r"(?ai)(?!(?:con|prn|aux|nul|com\d|lpt\d)$)[\w-]{1,100}")

@@ -15,21 +15,21 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from duto import loading
+from duto.api.pipeline import Pipeline
 from duto.brokers import SQLITE_PREFIX, broker_class, resolve_url
 from duto.cli.explain import render
 from duto.cli.options import HAS_DEAD_LETTERS, Url, connect
 from duto.cli.terminal import is_watched, progress, say
 from duto.cli.wait import finish, follow
+from duto.control.explanation import explain
+from duto.control.runs import Run
 from duto.errors import DutoError, UsageError
-from duto.logs import shield, show
-from duto.pipeline import Pipeline
-from duto.plan import DEFAULT_GRACE_SECONDS, DEFAULT_LEASE_SECONDS, Plan, RunOptions
-from duto.reports.explanation import explain
-from duto.reports.runs import Run
+from duto.model.plan import DEFAULT_GRACE_SECONDS, DEFAULT_LEASE_SECONDS, Plan, RunOptions
+from duto.model.text import did_you_mean, listed
+from duto.model.topology import Topology
 from duto.system.descriptors import fill_standard_descriptors
 from duto.system.imports import name_clash, standard_modules
-from duto.text import did_you_mean, listed
-from duto.topology import Topology
+from duto.telemetry.logs import shield, show
 
 log = logging.getLogger("duto")
 

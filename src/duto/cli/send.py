@@ -8,17 +8,17 @@ import msgspec
 import typer
 from typer import Option
 
-from duto.checks import check_pipe_name
+from duto.api.sending import CHUNK_MESSAGES, Sender
 from duto.cli.options import PipeName, Url, connect
 from duto.cli.terminal import emit, progress, say
 from duto.codecs import Raw
-from duto.envelope import JSON, Outgoing
+from duto.codecs.files import FileFormat, Source, field_of
+from duto.control.locator import Locator
 from duto.errors import UsageError
-from duto.files import FileFormat, Source, field_of
-from duto.message import Message
-from duto.pipe.locator import Locator
-from duto.pipe.sending import CHUNK_MESSAGES, Sender
-from duto.text import counted, did_you_mean
+from duto.model.checks import check_pipe_name
+from duto.model.envelope import JSON, Outgoing
+from duto.model.message import Message
+from duto.model.text import counted, did_you_mean
 
 
 def send(

@@ -9,12 +9,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from duto.checks import check_pipe_name
 from duto.cli.explain import marked
 from duto.cli.options import AsJson, Url, connect
 from duto.cli.terminal import emit, table
-from duto.reports.status import FilterStatus, Status, read_status
-from duto.text import amount, counted, duration, one_line, printable
+from duto.control.status import FilterStatus, Status, read_status
+from duto.model.checks import check_pipe_name
+from duto.model.text import amount, counted, duration, one_line, printable
 
 WATCH_SECONDS = 1.0
 DEAD_PARTS_SHOWN = 3

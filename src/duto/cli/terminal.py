@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from duto import clock
-from duto.logs import write_line
-from duto.text import printable
+from duto.model.text import printable
+from duto.system import clock
+from duto.telemetry.logs import write_line
 
 PLAIN_PROGRESS_SECONDS = 10.0
 

@@ -10,8 +10,8 @@ import typer
 
 from duto.cli.options import AsJson, Url, connect
 from duto.cli.terminal import emit, table
-from duto.reports.trace import Hop, Trace, read_trace
-from duto.text import duration, one_line
+from duto.control.trace import Hop, Trace, read_trace
+from duto.model.text import duration, one_line
 
 MAX_INDENT = 20
 _STATES = {

@@ -13,7 +13,7 @@ from duto.codecs.conversion import Converter, is_custom, name_of
 from duto.codecs.custom import NO_CODECS, Codecs
 from duto.codecs.models import is_model, is_pydantic
 from duto.codecs.notes import MARK, NOTE, VALUE, Vocabulary, has_notes, without_notes
-from duto.envelope import JSON, MSGPACK, TEXT
+from duto.model.envelope import JSON, MSGPACK, TEXT
 
 XML = "application/x-dotnet+xml"
 """Not application/xml: another program's document of that type is not a .NET value."""

@@ -12,8 +12,8 @@ from duto.codecs.models import is_model
 from duto.codecs.notes import MARK
 from duto.codecs.refusals import Unfit, changed, encode_with, too_deep
 from duto.codecs.structures import Encoded, StructureWriter
-from duto.envelope import BYTES, MAX_BLOB_BYTES, MAX_BODY_BYTES, MIB, TEXT
 from duto.errors import UsageError
+from duto.model.envelope import BYTES, MAX_BLOB_BYTES, MAX_BODY_BYTES, MIB, TEXT
 
 
 class Raw(NamedTuple):

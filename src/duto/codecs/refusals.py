@@ -4,7 +4,7 @@ from typing import Any
 
 from duto.codecs.comparing import MISSING, Difference
 from duto.codecs.custom import Codec
-from duto.envelope import MAX_NESTING
+from duto.model.envelope import MAX_NESTING
 
 
 class Unfit(Exception):

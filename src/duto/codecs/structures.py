@@ -19,7 +19,7 @@ from duto.codecs.models import is_model
 from duto.codecs.notes import MARK, NOTE, VALUE
 from duto.codecs.refusals import Lossy, Unfit, cannot_travel, changed, encode_with, not_finite
 from duto.codecs.scalars import NATIVE, simplify
-from duto.envelope import JSON, MAX_HINT_BYTES, MAX_NESTING, MSGPACK
+from duto.model.envelope import JSON, MAX_HINT_BYTES, MAX_NESTING, MSGPACK
 
 Encoded = tuple[bytes, str, str | None]
 """A body, its content type and its hint."""

@@ -9,7 +9,7 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser
 from msgspec import DecodeError
 
-from duto.envelope import MAX_NESTING
+from duto.model.envelope import MAX_NESTING
 
 _REFERENCE = re.compile(rb"<!\[CDATA\[.*?(?:]]>|\Z)|&#(?:x([0-9a-fA-F]{1,8})|([0-9]{1,8}));", re.S)
 _LINE_END = re.compile(rb"\r\n?")

@@ -17,7 +17,7 @@ from uuid import UUID
 
 import msgspec
 
-from duto.envelope import MAX_NESTING
+from duto.model.envelope import MAX_NESTING
 
 XSI = "http://www.w3.org/2001/XMLSchema-instance"
 ARRAY = "ArrayOf"

@@ -9,9 +9,9 @@ from duto.constraint.model import Limit, Model, first_of
 from duto.constraint.observation import Observation, Observed, observe
 from duto.constraint.profiler import RECENT_SAMPLES, Profiler
 from duto.constraint.samples import BACKLOG_LIMIT, Activity, Sample
-from duto.plan import FilterSpec, Plan
-from duto.text import amount, counted
-from duto.topology import Topology
+from duto.model.plan import FilterSpec, Plan
+from duto.model.text import amount, counted
+from duto.model.topology import Topology
 
 LEAST_GAIN = 1.06
 IDLE_SAMPLES = 8

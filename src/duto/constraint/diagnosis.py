@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from duto.constraint.model import Bound, Limit, Model, first_of
 from duto.constraint.observation import has_work, observe
 from duto.constraint.samples import Activity, Sample
-from duto.plan import MAX_WORKERS, FilterSpec
-from duto.topology import Topology
+from duto.model.plan import MAX_WORKERS, FilterSpec
+from duto.model.topology import Topology
 
 WINDOW_SAMPLES = 6
 LEAST_MESSAGES = 5

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from duto.constraint.observation import Observation, Observed
 from duto.constraint.samples import Activity, Profile
-from duto.topology import Topology
+from duto.model.topology import Topology
 
 HEADROOM = 1.15
 """Spare for a waiting filter, so that it is not what keeps another limit from being reached."""

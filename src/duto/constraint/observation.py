@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from duto.constraint.samples import Activity, Ceiling, FilterSample, Profile, Sample, total
-from duto.plan import FilterSpec
+from duto.model.plan import FilterSpec
 
 
 @dataclass

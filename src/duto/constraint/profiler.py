@@ -5,7 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from duto.constraint.samples import Activity, Ceiling, FilterSample, Profile, total, variation
-from duto.plan import FilterSpec
+from duto.model.plan import FilterSpec
 
 RECENT_SAMPLES = 2
 STEADY_SAMPLES = 10

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 from msgspec import Struct
 
+from duto.control.locator import Locator
 from duto.errors import DutoError, UsageError
-from duto.pipe.locator import Locator
 from duto.system import kill_tree
 from duto.system.channel import start_child
 

@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeVar
 
 from duto.brokers.interface import Queue, Store
-from duto.catalog import Catalog
-from duto.checks import check_pipe_name, check_whole
+from duto.control import dead
+from duto.control.catalog import Catalog
+from duto.control.connections import Connections
+from duto.control.explanation import Explanation
+from duto.control.locator import Location, Locator
+from duto.control.overview import Overview, predict, read_overview
+from duto.control.series import Series, Timeline
+from duto.control.trace import Trace, read_trace
 from duto.dashboard.pacing import LEAST_SECONDS, Answers, in_thread
 from duto.errors import BrokerUnavailable
-from duto.pipe.connections import Connections
-from duto.pipe.locator import Location, Locator
-from duto.plan import MAX_WORKERS
-from duto.reports import dead
-from duto.reports.explanation import Explanation
-from duto.reports.overview import Overview, predict, read_overview
-from duto.reports.series import Series, Timeline
-from duto.reports.trace import Trace, read_trace
+from duto.model.checks import check_pipe_name, check_whole
+from duto.model.plan import MAX_WORKERS
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from duto.errors import DutoError, explaining_shortage
 from duto.loading import import_path
-from duto.plan import Plan, RunOptions
+from duto.model.plan import Plan, RunOptions
 from duto.runner.preflight import check_brokers, check_options
 from duto.system.channel import start_child
 from duto.worker.protocol import own_arguments

@@ -7,10 +7,10 @@ on overshoot comes from `startable`, which trusts no estimate.
 import math
 from collections.abc import Mapping
 
-from duto.envelope import MIB
-from duto.plan import Plan
+from duto.model.envelope import MIB
+from duto.model.plan import Plan
+from duto.model.topology import Topology
 from duto.runner.station import Room, Station
-from duto.topology import Topology
 
 LEAST_FAN_OUT = 0.01
 OVERDRAFT_BYTES = MIB

@@ -1,10 +1,10 @@
 """Noting one filter's hops for `duto trace`, in the commits that make them."""
 
 from duto.brokers.interface import Store
-from duto.brokers.records import Delivery
-from duto.envelope import Outgoing
-from duto.history import ERROR_CHARACTERS, Ending, Passage, Step
-from duto.plan import FilterSpec
+from duto.model.envelope import Outgoing
+from duto.model.history import ERROR_CHARACTERS, Ending, Passage, Step
+from duto.model.plan import FilterSpec
+from duto.model.records import Delivery
 from duto.runner.link import Link
 from duto.worker.protocol import Outcome
 

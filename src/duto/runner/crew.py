@@ -4,15 +4,15 @@ import logging
 import math
 from typing import Protocol
 
-from duto import clock
 from duto.errors import UsageError, descriptor_shortage
 from duto.loading import CodeError
-from duto.plan import FilterSpec
-from duto.policy import Failure, Verdict
+from duto.model.plan import FilterSpec
+from duto.model.policy import Failure, Verdict
+from duto.model.text import printable
 from duto.runner.mailbox import Mailbox
 from duto.runner.process import Errand, WorkerProcess
+from duto.system import clock
 from duto.system.resources import Usage
-from duto.text import printable
 from duto.worker.hop import timeout_error
 from duto.worker.loop import CANCEL_SECONDS
 from duto.worker.protocol import (

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping
 
-from duto.brokers.records import Depth
 from duto.errors import DutoError
-from duto.plan import Plan
-from duto.topology import Topology
+from duto.model.plan import Plan
+from duto.model.records import Depth
+from duto.model.topology import Topology
 
 STUCK_SECONDS = 3.0
 """Another program may be emptying a full pipe, so it gets this long to show it."""

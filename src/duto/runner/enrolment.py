@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from duto.blobs.location import without_secrets
 from duto.brokers.interface import Queue, Store
-from duto.catalog import Catalog, RunnerNote, live_runners
+from duto.control.catalog import Catalog, RunnerNote, live_runners
 from duto.errors import UsageError
-from duto.plan import FilterSpec, Plan
+from duto.model.plan import FilterSpec, Plan
 
 log = logging.getLogger("duto")
 

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from duto import logs
 from duto.errors import explaining_shortage
-from duto.plan import Plan, RunOptions
+from duto.model.plan import Plan, RunOptions
 from duto.system.descriptors import fill_standard_descriptors
 from duto.system.imports import standard_modules
 from duto.system.signals import stopping_by
+from duto.telemetry import logs
 
 with standard_modules():  # `app.run()` imports this after the user's own modules.
     from duto.runner.runner import Result, Runner

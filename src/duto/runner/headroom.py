@@ -4,10 +4,10 @@ import logging
 import math
 from collections.abc import Iterable
 
-from duto import clock
 from duto.brokers.interface import Queue
-from duto.brokers.records import MAX_GROWTH, Delivery, stored_bytes
-from duto.envelope import Outgoing
+from duto.model.envelope import Outgoing
+from duto.model.records import MAX_GROWTH, Delivery, stored_bytes
+from duto.system import clock
 
 log = logging.getLogger("duto")
 

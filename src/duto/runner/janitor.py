@@ -4,11 +4,11 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from duto import clock
 from duto.blobs import shelf_of
 from duto.blobs.sweeping import sweep
 from duto.brokers import open_broker
-from duto.plan import Plan
+from duto.model.plan import Plan
+from duto.system import clock
 
 log = logging.getLogger("duto")
 

@@ -6,19 +6,19 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from duto import clock
 from duto.blobs import names_in
-from duto.brokers.records import Death, Delivery, Lease, Parcel, PutBack, Tally
-from duto.envelope import Outgoing, pack
-from duto.history import Ending
-from duto.plan import FilterSpec, Plan
-from duto.policy import Failure, Verdict, after_failure
+from duto.model.envelope import Outgoing, pack
+from duto.model.history import Ending
+from duto.model.plan import FilterSpec, Plan
+from duto.model.policy import Failure, Verdict, after_failure
+from duto.model.records import Death, Delivery, Lease, Parcel, PutBack, Tally
+from duto.model.text import duration, one_line, printable
 from duto.runner.chronicle import Chronicle
 from duto.runner.headroom import Growth
 from duto.runner.janitor import Janitor
 from duto.runner.link import ROUND_BYTES, Link
 from duto.runner.meter import Meter
-from duto.text import duration, one_line, printable
+from duto.system import clock
 from duto.worker.protocol import Outcome
 
 log = logging.getLogger("duto")

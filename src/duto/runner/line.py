@@ -10,14 +10,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from duto import clock
 from duto.brokers import open_broker, redact
 from duto.brokers.interface import Queue
 from duto.brokers.waiting import doze
 from duto.errors import BrokerUnavailable
+from duto.model.text import duration
 from duto.runner.mailbox import Mailbox
+from duto.system import clock
 from duto.system.channel import socket_pair
-from duto.text import duration
 
 log = logging.getLogger("duto")
 T = TypeVar("T")

@@ -6,9 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
 
-from duto import clock, history
 from duto.brokers.interface import Queue
-from duto.brokers.records import (
+from duto.errors import LeaseLost
+from duto.model import history
+from duto.model.envelope import MIB, new_id, pack
+from duto.model.history import Passage
+from duto.model.records import (
     Claim,
     Delivery,
     Depth,
@@ -19,12 +22,10 @@ from duto.brokers.records import (
     Round,
     Settlement,
 )
-from duto.envelope import MIB, new_id, pack
-from duto.errors import LeaseLost
-from duto.history import Passage
 from duto.runner.headroom import Headroom
 from duto.runner.line import Line
 from duto.runner.mailbox import Mailbox
+from duto.system import clock
 
 log = logging.getLogger("duto")
 

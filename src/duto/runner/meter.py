@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from duto.brokers.records import Depth
 from duto.constraint.samples import Activity, FilterSample, bucket
-from duto.plan import FilterSpec
+from duto.model.plan import FilterSpec
+from duto.model.records import Depth
 from duto.system.resources import Usage
 from duto.worker.protocol import Outcome
 

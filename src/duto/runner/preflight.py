@@ -2,11 +2,11 @@
 
 from duto.brokers import redact
 from duto.brokers.interface import Feature
-from duto.checks import check_number, check_whole
 from duto.errors import UsageError
-from duto.plan import MAX_WORKERS, FilterSpec, Plan, RunOptions
-from duto.text import did_you_mean, listed
-from duto.topology import Topology
+from duto.model.checks import check_number, check_whole
+from duto.model.plan import MAX_WORKERS, FilterSpec, Plan, RunOptions
+from duto.model.text import did_you_mean, listed
+from duto.model.topology import Topology
 
 LEAST_LEASE_SECONDS = 0.5
 

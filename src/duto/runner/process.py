@@ -7,9 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from duto import clock, system
-from duto.brokers.records import Delivery, Lease
+from duto import system
+from duto.model.records import Delivery, Lease
 from duto.runner.mailbox import Mailbox
+from duto.system import clock
 from duto.system.channel import start_child
 from duto.system.resources import Usage, tree_usage
 from duto.worker.protocol import SHARED_BYTES, Assignment, Slate, Stop, ToRunner

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from duto import clock
 from duto.brokers.interface import Store
-from duto.brokers.records import Depth
-from duto.catalog import RunnerNote
 from duto.constraint.samples import BACKLOG_LIMIT, Sample
+from duto.control.catalog import RunnerNote
 from duto.loading import import_path
-from duto.plan import FilterSpec, Plan, RunOptions
+from duto.model.plan import FilterSpec, Plan, RunOptions
+from duto.model.records import Depth
+from duto.model.text import counted
+from duto.model.topology import Topology
 from duto.runner.backpressure import BackPressure
 from duto.runner.drain import Drain
 from duto.runner.enrolment import Neighbourhood, enrol, look_around
@@ -30,8 +31,7 @@ from duto.runner.meter import Meter
 from duto.runner.preflight import check_brokers, check_options
 from duto.runner.scaling import Scaling
 from duto.runner.station import Station
-from duto.text import counted
-from duto.topology import Topology
+from duto.system import clock
 from duto.worker.protocol import Assignment
 
 log = logging.getLogger("duto")

@@ -7,15 +7,14 @@ import time
 from collections import deque
 from collections.abc import Mapping
 
-from duto import clock
-from duto.brokers.records import Entry
 from duto.constraint.allocator import Allocator
 from duto.constraint.samples import JOURNAL, Sample
-from duto.envelope import MIB, new_id, pack
-from duto.plan import Plan
+from duto.model.envelope import MIB, new_id, pack
+from duto.model.plan import Plan
+from duto.model.records import Entry
 from duto.runner.link import Link
 from duto.runner.station import Station
-from duto.system import resources
+from duto.system import clock, resources
 
 log = logging.getLogger("duto")
 

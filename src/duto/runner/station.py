@@ -6,17 +6,17 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from duto import clock
-from duto.brokers.records import CLAIM_BYTES, Claim, Delivery, Depth, Reply
 from duto.constraint.samples import Activity, FilterSample
-from duto.plan import FilterSpec
-from duto.policy import ISOLATING_STRIKES, unfit_to_run
+from duto.model.plan import FilterSpec
+from duto.model.policy import ISOLATING_STRIKES, unfit_to_run
+from duto.model.records import CLAIM_BYTES, Claim, Delivery, Depth, Reply
 from duto.runner.crew import Crew
 from duto.runner.ledger import Ledger
 from duto.runner.link import GATHER_SECONDS, MAX_CLAIM
 from duto.runner.mailbox import Mailbox
 from duto.runner.meter import Meter
 from duto.runner.process import Errand, WorkerProcess
+from duto.system import clock
 from duto.worker.protocol import Assignment, Lot, Outcome
 
 LOT_SECONDS = 0.05

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from duto.envelope import pack
 from duto.system import launch
 from duto.system.descriptors import fill_standard_descriptors
 
@@ -29,7 +28,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def frame(message: object) -> bytes:
-    data = pack(message)
+    data = msgspec.msgpack.encode(message)
     return len(data).to_bytes(_HEADER_BYTES) + data
 
 

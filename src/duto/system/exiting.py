@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import NoReturn
 
-from duto import clock
+from duto.system import clock
 
 SERVICE_SECONDS = 1.0
 """The wait for threads that were started as the code loaded, which seldom mean to end."""

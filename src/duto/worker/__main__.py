@@ -10,11 +10,12 @@ import sys
 import threading
 from contextlib import suppress
 
-from duto import loading, logs, spans, system
+from duto import loading, system
 from duto.errors import UsageError
 from duto.system.channel import Channel
 from duto.system.exiting import exit_now, exit_soon
 from duto.system.signals import leave_stops_to_parent
+from duto.telemetry import logs, spans
 from duto.worker.caller import Caller
 from duto.worker.hop import Hop
 from duto.worker.protocol import Assignment, Ready, Slate, StartFailed, ToWorker

@@ -8,8 +8,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from duto.brokers.records import Delivery
-from duto.signatures import function_of, is_async
+from duto.loading.signatures import function_of, is_async
+from duto.model.records import Delivery
 from duto.system import forks
 from duto.worker.hop import Hop
 from duto.worker.loop import EventLoop, Job, thread_pool

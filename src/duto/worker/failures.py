@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from duto.errors import Defer, Reject, descriptor_shortage
 from duto.loading import class_name, user_traceback
-from duto.policy import Failure, Verdict
-from duto.text import storable
+from duto.model.policy import Failure, Verdict
+from duto.model.text import storable
 
 MAX_ERROR_CHARACTERS = 2000
 MAX_TRACEBACK_CHARACTERS = 20_000

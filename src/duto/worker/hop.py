@@ -8,16 +8,16 @@ from types import CoroutineType, GeneratorType
 from typing import Any
 
 from duto.blobs import MissingBlob
-from duto.brokers.records import Delivery
 from duto.codecs import BodyError
-from duto.envelope import MIB, Envelope, Outgoing, pack
 from duto.errors import UsageError
-from duto.logs import current_trace
-from duto.message import delivered
-from duto.plan import FilterSpec, Plan
-from duto.policy import Failure, Verdict
-from duto.signatures import Parameter, Signature
+from duto.loading.signatures import Parameter, Signature
+from duto.model.envelope import MIB, Envelope, Outgoing, pack
+from duto.model.message import delivered
+from duto.model.plan import FilterSpec, Plan
+from duto.model.policy import Failure, Verdict
+from duto.model.records import Delivery
 from duto.system import forks
+from duto.telemetry.logs import current_trace
 from duto.worker.failures import Refused, failure_of
 from duto.worker.loop import Job
 from duto.worker.protocol import Outcome

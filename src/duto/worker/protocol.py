@@ -7,10 +7,10 @@ import sys
 import msgspec
 from msgspec import Struct
 
-from duto.brokers.records import Delivery
-from duto.envelope import MIB, Outgoing, as_array
-from duto.plan import Plan
-from duto.policy import Failure, Verdict
+from duto.model.envelope import MIB, Outgoing, as_array
+from duto.model.plan import Plan
+from duto.model.policy import Failure, Verdict
+from duto.model.records import Delivery
 
 SHARED_BYTES = MIB
 

@@ -4,14 +4,14 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from duto import type_loading
 from duto.blobs import Writer, shelf_of, with_body
-from duto.envelope import Envelope, Membership, Outgoing, derived_id
 from duto.errors import UsageError
-from duto.message import Message, apply_settings
-from duto.plan import FilterSpec, Plan
-from duto.text import listed
-from duto.topology import Topology
+from duto.loading import body_types as type_loading
+from duto.model.envelope import Envelope, Membership, Outgoing, derived_id
+from duto.model.message import Message, apply_settings
+from duto.model.plan import FilterSpec, Plan
+from duto.model.text import listed
+from duto.model.topology import Topology
 
 log = logging.getLogger("duto")
 

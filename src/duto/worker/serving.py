@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
-from duto import clock
-from duto.envelope import pack
 from duto.loading import user_traceback
-from duto.logs import write_line
+from duto.model.envelope import pack
+from duto.system import clock
 from duto.system.channel import Channel
 from duto.system.exiting import exit_now
+from duto.telemetry.logs import write_line
 from duto.worker.caller import Caller
 from duto.worker.hop import within_limits
 from duto.worker.loop import thread_pool

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from duto.brokers.records import Delivery
-from duto.plan import FilterSpec, Plan
-from duto.policy import Verdict
-from duto.spans import Processing
+from duto.model.plan import FilterSpec, Plan
+from duto.model.policy import Verdict
+from duto.model.records import Delivery
+from duto.telemetry.spans import Processing
 from duto.worker.hop import Hop
 from duto.worker.protocol import Outcome
 

@@ -1,0 +1,155 @@
+"""Putting messages into a pipe, as fast as its capacity lets them in."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from duto import loading
+from duto.blobs.shelf import RETENTION_SECONDS, Shelf, Writer, age_of
+from duto.brokers import traits_of
+from duto.brokers.interface import Feature
+from duto.control.locator import Locator
+from duto.errors import DutoError, PipeFull, UsageError
+from duto.model.checks import check_number
+from duto.model.envelope import Envelope, Outgoing, new_id
+from duto.model.message import Message, apply_settings
+from duto.model.records import CLAIM_BYTES
+from duto.telemetry import spans
+
+CHUNK_MESSAGES = 1000
+CHUNK_SECONDS = 0.1
+"""A slow source's messages go as they come."""
+
+
+class Sender:
+    """One call's sending."""
+
+    def __init__(
+        self, locator: Locator, pipe: str, timeout: float | None = None, connection: object = None
+    ) -> None:
+        loading.refuse_while_importing("send()")
+        if timeout is not None:
+            check_number("timeout", timeout, zero=True)
+        self.sent = 0
+        self.duplicates = 0
+        """How many of those sent were dropped by `dedupe`."""
+        self.last_id = ""
+        self._location = locator.locate(pipe)
+        self.url = self._location.url
+        self._traits = traits_of(self.url)
+        options = self._location.options
+        self._encode = locator.types.encoder(
+            pipe, options.format, self._traits.body_limit(options), locator.is_read_typed(pipe)
+        )
+        self._shelf = self._location.shelf
+        self._shelved: dict[str, bytes] = {}
+        self._has_spans = spans.are_wanted()
+        self._timeout = math.inf if timeout is None else timeout
+        self._connection = connection
+        self._full_since: float | None = None
+        if options.capacity is not None:
+            self._traits.require(Feature.CAPACITY, pipe)
+
+    def prepare(self, item: Any, settings: Message[Any] | None = None) -> Outgoing:
+        """`item` is a body, or a `Message` whose own settings win."""
+        pipe, id = self._location.pipe, new_id()
+        own = item if isinstance(item, Message) else None
+        if own is not None and own.id:
+            replace(own, id="")  # Checks a changed copy of a delivered message.
+        body, content_type, hint = self._encode(own.body if own else item)
+        output = Outgoing(pipe, Envelope(id, id, body, content_type, hint=hint))
+        if self._has_spans:
+            spans.carry(output.envelope)
+        for message in (settings, own):
+            if message is not None:
+                if message.to not in (None, pipe, [pipe], (pipe,)):
+                    raise UsageError(
+                        f"A message with to={message.to!r} was sent to {pipe!r}. "
+                        "Leave `to` out: it is for a filter's outputs."
+                    )
+                self._traits.check(message, pipe)
+                apply_settings(message, output)
+        return output
+
+    def offer(self, messages: list[Outgoing]) -> float:
+        """Store those that fit and take them off the list. Gives the seconds to wait for room."""
+        location = self._location
+        if self._shelf is not None:
+            self._shelve(self._shelf, messages)
+        if self._connection is None:
+            ids = location.call(lambda broker: broker.send(messages, location.options.capacity))
+        else:
+            with location.connections.borrow(location.url) as broker:
+                ids = broker.send_within(self._connection, messages)
+        self.sent += len(ids)
+        repeats = [m for id, m in zip(ids, messages, strict=False) if id != m.envelope.id]
+        self.duplicates += len(repeats)
+        self._unshelve(repeats)
+        del messages[: len(ids)]
+        if ids:
+            self.last_id, self._full_since = ids[-1], None
+        if not messages:
+            self._shelved.clear()
+        return self._pause(messages) if messages else 0.0
+
+    def store(self, messages: list[Outgoing]) -> None:
+        while messages:
+            if pause := self.offer(messages):
+                time.sleep(pause)
+
+    def stream(self, messages: Iterable[Outgoing]) -> None:
+        """Any error says how many were stored: all that came before its cause."""
+        try:
+            for chunk in _chunks(messages):
+                self.store(chunk)
+        except DutoError as error:
+            error.args = (f"{error} Sent before this: {self.sent}.",)
+            error.sent = self.sent
+            raise
+        except BaseException as error:
+            error.add_note(f"Sent to {self._location.pipe!r} before this: {self.sent}.")
+            raise
+
+    def _shelve(self, shelf: Shelf, messages: list[Outgoing]) -> None:
+        for envelope in (message.envelope for message in messages):
+            if envelope.blob is not None and age_of(envelope.blob) > RETENTION_SECONDS / 2:
+                # It has waited so long for room that a sweep may soon take its blob.
+                envelope.body = self._shelved[envelope.id]
+            if len(envelope.body) > shelf.threshold:
+                self._shelved[envelope.id] = envelope.body
+                envelope.body, envelope.blob = b"", shelf.put(envelope.body, Writer.SENDER)
+
+    def _unshelve(self, unstored: list[Outgoing]) -> None:
+        if self._shelf is not None:
+            self._shelf.delete(m.envelope.blob for m in unstored if m.envelope.blob)
+
+    def _pause(self, unstored: list[Outgoing]) -> float:
+        now = time.monotonic()
+        self._full_since = self._full_since or now
+        waited = now - self._full_since
+        if waited >= self._timeout:
+            self._unshelve(unstored)
+            raise PipeFull(
+                f"Pipe {self._location.pipe!r} is full (capacity "
+                f"{self._location.options.capacity:,}), and no room came in {self._timeout:g} s. "
+                "Check that its filter is running, or wait longer."
+            )
+        return min(0.005 + waited / 4, 0.1, self._timeout - waited)
+
+
+def _chunks(messages: Iterable[Outgoing]) -> Iterator[list[Outgoing]]:
+    chunk: list[Outgoing] = []
+    size, due = 0, time.monotonic() + CHUNK_SECONDS
+    try:
+        for message in messages:
+            chunk.append(message)
+            size += len(message.envelope.body)
+            if len(chunk) >= CHUNK_MESSAGES or size > CLAIM_BYTES or time.monotonic() > due:
+                yield chunk
+                chunk, size, due = [], 0, time.monotonic() + CHUNK_SECONDS
+    except Exception:
+        yield chunk
+        raise
+    yield chunk

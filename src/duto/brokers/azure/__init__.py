@@ -1,3 +1,0 @@
-from duto.brokers.azure.queue import AzureQueue
-
-__all__ = ["AzureQueue"]

@@ -1,3 +1,0 @@
-from duto.brokers.msmq.queue import MsmqQueue
-
-__all__ = ["MsmqQueue"]

@@ -1,3 +1,0 @@
-from duto.brokers.postgres.store import PostgresStore
-
-__all__ = ["PostgresStore"]

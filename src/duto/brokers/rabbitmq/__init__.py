@@ -1,3 +1,0 @@
-from duto.brokers.rabbitmq.queue import RabbitQueue
-
-__all__ = ["RabbitQueue"]

@@ -1,3 +1,0 @@
-from duto.brokers.redis.store import RedisStore
-
-__all__ = ["RedisStore"]

@@ -1,3 +1,0 @@
-from duto.brokers.sqlite.store import SqliteStore
-
-__all__ = ["SqliteStore"]

@@ -1,0 +1,1 @@
+"""Brokers with transactions: SQLite, PostgreSQL and Redis."""

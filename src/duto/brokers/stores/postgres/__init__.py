@@ -1,0 +1,3 @@
+from duto.brokers.stores.postgres.store import PostgresStore
+
+__all__ = ["PostgresStore"]

@@ -1,0 +1,150 @@
+"""The connection to the server: opening it, calling, listening, and giving up on silence."""
+
+import random
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import msgspec
+import psycopg
+from psycopg import errors, sql
+from psycopg.abc import PQGen
+from psycopg.rows import TupleRow
+
+from duto.brokers.stores.postgres import faults, schema
+from duto.brokers.stores.postgres.address import Address
+
+SILENCE_SECONDS = 15.0
+"""Longer than the server waits for a lock, so that it can say so itself."""
+CONFLICT_TRIES = 10
+
+T = TypeVar("T")
+
+
+class _Connection(psycopg.Connection[TupleRow]):
+    """Gives up on a stalled server, whose kernel still answers TCP's own probes."""
+
+    def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
+        return super().wait(_until_silence(gen), *args, **kwargs)
+
+
+def _until_silence(steps: PQGen[T]) -> PQGen[T]:
+    # Needs psycopg 3.3: the binary 3.2 reports a silent socket as ready.
+    heard_at = time.monotonic()
+    try:
+        wanted = next(steps)
+        while True:
+            if ready := (yield wanted):
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > SILENCE_SECONDS:
+                raise psycopg.OperationalError(f"no answer for {SILENCE_SECONDS:.0f} seconds")
+            wanted = steps.send(ready)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+class Session:
+    def __init__(self, address: Address, *, create: bool) -> None:
+        self._address = address
+        self._create = create
+        self._schema = sql.Identifier(address.namespace)
+        self._call = self._qualify("CALL {schema}.call(%s, %s, %b, NULL, NULL)")
+        self._connection: _Connection | None = None
+        self._announced: set[tuple[int, str]] = set()
+        self.is_listening = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._connection is not None
+
+    def call(self, operation: str, request: object, bodies: bytes = b"") -> tuple[str, bytes]:
+        """Run a routine in a commit of its own. Gives its reply, as JSON, and its payload."""
+        arguments = (operation, msgspec.json.encode(request).decode(), bodies)
+        tries = 1
+        with self._connected() as connection:
+            while True:
+                try:
+                    [(reply, payload)] = connection.execute(self._call, arguments, binary=True)
+                    return reply or "null", payload or b""
+                except (errors.DeadlockDetected, errors.SerializationFailure):
+                    if tries == CONFLICT_TRIES:
+                        raise
+                    time.sleep(random.uniform(0, 0.01 * tries))
+                    tries += 1
+
+    def query(self, statement: str, arguments: Sequence[object] = ()) -> list[TupleRow]:
+        """Run one statement, in which `{schema}` stands for the store's."""
+        with self._connected() as connection:
+            cursor = connection.execute(self._qualify(statement), arguments, binary=True)
+            return cursor.fetchall() if cursor.description else []
+
+    def listen(self) -> None:
+        with self._connected() as connection:
+            # A pooler reports a process id of its own. Through one, these two would stay with a
+            # server connection that goes to other clients.
+            [(pid,)] = connection.execute("SELECT pg_backend_pid()")
+            if pid == connection.info.backend_pid:
+                # The server drops a listener that has stopped reading.
+                connection.execute(self._qualify("LISTEN {schema}; SET tcp_user_timeout = '60s'"))
+        self.is_listening = True
+
+    def announcements(self) -> set[str]:
+        """The pipes that other connections have changed since the last call. Does no waiting."""
+        if self._connection is None:
+            return set()
+        wire = self._connection.pgconn
+        try:
+            own = wire.backend_pid
+            wire.consume_input()
+        except psycopg.OperationalError:
+            self.close()
+            return set()
+        while notice := wire.notifies():
+            self._announced.add((notice.be_pid, notice.extra.decode()))
+        pipes = {pipe for sender, pipe in self._announced if sender != own}
+        self._announced.clear()
+        return pipes
+
+    def doorbell(self) -> int | None:
+        if self._connection is None or self._connection.closed:
+            return None
+        return self._connection.fileno()
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        self.is_listening = False
+        if connection is not None:
+            connection.close()
+
+    def _qualify(self, statement: str) -> bytes:
+        return sql.SQL(statement).format(schema=self._schema).as_bytes(None)
+
+    @contextmanager
+    def _connected(self) -> Iterator[_Connection]:
+        try:
+            if self._connection is None:
+                self._connection = self._connect()
+                schema.prepare(self._connection, self._address, create=self._create)
+            yield self._connection
+        except BaseException as error:
+            self.close()
+            if isinstance(error, psycopg.Error):
+                raise faults.explain(error, self._address) from error
+            raise
+
+    def _connect(self) -> _Connection:
+        try:
+            # No prepared statements: a pooler would lose them, and the routines keep their plans.
+            connection = _Connection.connect(
+                autocommit=True, prepare_threshold=None, **self._address.options
+            )
+        except psycopg.Error as error:
+            raise faults.explain_refusal(error, self._address) from None
+        except UnicodeError as error:
+            raise faults.bad_host(self._address) from error
+        # For those that come in the middle of a call.
+        announced = self._announced
+        connection.add_notify_handler(lambda notice: announced.add((notice.pid, notice.payload)))
+        return connection

@@ -1,0 +1,3 @@
+from duto.brokers.stores.redis.store import RedisStore
+
+__all__ = ["RedisStore"]

@@ -1,0 +1,3 @@
+from duto.brokers.stores.sqlite.store import SqliteStore
+
+__all__ = ["SqliteStore"]

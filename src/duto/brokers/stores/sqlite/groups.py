@@ -1,0 +1,99 @@
+"""Groups that wait for a join, inside one transaction."""
+
+from collections import Counter
+
+import apsw
+
+from duto.model.envelope import Envelope, Outgoing, pack, unpack
+from duto.model.records import Group, OpenGroups
+
+
+class Groups:
+    def __init__(self, db: apsw.Connection, now: float) -> None:
+        self._db = db
+        self._now = now
+        self._changes: Counter[str] = Counter()
+
+    def absorb(self, message: Outgoing) -> bool:
+        """Count a new message in its groups. True if it waits here, and is not to be queued."""
+        envelope = message.envelope
+        envelope.sent_at = self._now
+        for member in envelope.groups or ():
+            if member.join == message.pipe:
+                self._db.execute(
+                    "INSERT INTO parts SELECT id, ?, ? FROM groups WHERE id = ?",
+                    (member.path, pack(envelope), member.group),
+                )
+                return self._db.changes() > 0
+            self._changes[member.group] += 1
+        if envelope.original is None:
+            return False
+        self._db.execute(
+            "INSERT INTO groups VALUES (?, ?, ?, ?, 0); INSERT INTO parts VALUES (?, NULL, ?)",
+            (envelope.id, message.pipe, envelope.trace, self._now, envelope.id, pack(envelope)),
+        )
+        self._changes[envelope.id] += 0
+        return True
+
+    def leave(self, envelope: Envelope) -> None:
+        """A hop has consumed this message."""
+        for member in envelope.groups or ():
+            self._changes[member.group] -= 1
+        if envelope.original is not None:
+            self._drop_parts(envelope.id)
+
+    def discard(self, envelope: Envelope) -> None:
+        """This message has left the pipeline, so its groups can never be whole."""
+        if envelope.original is not None:
+            self._drop_parts(envelope.id)
+        for member in envelope.groups or ():
+            self._discard_group(member.group)
+
+    def discard_all(self, pipe: str) -> None:
+        for (group,) in list(self._db.execute("SELECT id FROM groups WHERE pipe = ?", (pipe,))):
+            self._discard_group(group)
+
+    def complete(self) -> list[Outgoing]:
+        """Write the counts, and give the messages that can now call their joins."""
+        callers = []
+        for group, change in self._changes.items():
+            found = self._db.execute(
+                "UPDATE groups SET pending = pending + ? WHERE id = ? RETURNING pipe, pending",
+                (change, group),
+            ).get
+            if found is not None and found[1] == 0 and (caller := self._close(group)):
+                callers.append(Outgoing(found[0], caller))
+        self._changes.clear()
+        return callers
+
+    def parts(self, group: str) -> list[Envelope]:
+        rows = self._db.execute(
+            "SELECT envelope FROM parts WHERE group_id = ? ORDER BY path", (group,)
+        )
+        return [unpack(packed) for (packed,) in rows]
+
+    def summary(self, pipe: str, limit: int) -> OpenGroups:
+        count = self._db.execute("SELECT count(*) FROM groups WHERE pipe = ?", (pipe,)).get
+        rows = self._db.execute(
+            "SELECT id, trace, opened_at, "
+            "(SELECT count(path) FROM parts WHERE group_id = groups.id), pending "
+            "FROM groups WHERE pipe = ? ORDER BY opened_at LIMIT ?",
+            (pipe, limit),
+        )
+        return OpenGroups(count, [Group(*row) for row in rows])
+
+    def _close(self, group: str) -> Envelope | None:
+        if self._db.execute("DELETE FROM groups WHERE id = ? RETURNING id", (group,)).get is None:
+            return None
+        return unpack(
+            self._db.execute(
+                "DELETE FROM parts WHERE group_id = ? AND path IS NULL RETURNING envelope", (group,)
+            ).get
+        )
+
+    def _discard_group(self, group: str) -> None:
+        if caller := self._close(group):
+            self.discard(caller)
+
+    def _drop_parts(self, group: str) -> None:
+        self._db.execute("DELETE FROM parts WHERE group_id = ?", (group,))

@@ -1,0 +1,1 @@
+"""What is particular to each plain queue: RabbitMQ, Azure and MSMQ."""

@@ -1,0 +1,3 @@
+from duto.brokers.transports.azure.queue import AzureQueue
+
+__all__ = ["AzureQueue"]

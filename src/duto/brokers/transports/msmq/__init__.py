@@ -1,0 +1,3 @@
+from duto.brokers.transports.msmq.queue import MsmqQueue
+
+__all__ = ["MsmqQueue"]

@@ -1,0 +1,3 @@
+from duto.brokers.transports.rabbitmq.queue import RabbitQueue
+
+__all__ = ["RabbitQueue"]

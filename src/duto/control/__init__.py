@@ -1,0 +1,1 @@
+"""The queries and actions that Python, the terminal and the page share."""

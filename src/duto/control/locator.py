@@ -1,0 +1,135 @@
+"""Which broker a pipe is on, and with what options."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from duto import loading
+from duto.blobs import Shelf, shelf_of, with_body
+from duto.blobs.sweeping import sweeping_after
+from duto.brokers import resolve_url, traits_of
+from duto.brokers.interface import Queue
+from duto.codecs import BodyTypes
+from duto.control.catalog import Catalog
+from duto.control.connections import Connections
+from duto.errors import UsageError
+from duto.model.envelope import Envelope
+from duto.model.plan import FilterSpec, PipeOptions, Plan
+
+T = TypeVar("T")
+
+CATALOG_SECONDS = 1.0
+
+
+class Location(NamedTuple):
+    pipe: str
+    url: str
+    options: PipeOptions
+    connections: Connections
+
+    def call(self, job: Callable[[Queue], T]) -> T:
+        return self.connections.call(self.url, job)
+
+    def call_and_sweep(self, job: Callable[[Queue], T]) -> T:
+        """For a job that may remove messages, and so free their blobs."""
+        with (
+            self.connections.borrow(self.url) as broker,
+            sweeping_after(self.shelf, broker, self.pipe),
+        ):
+            return self.call(job)
+
+    def with_body(self, envelope: Envelope) -> Envelope:
+        if envelope.blob is not None and self.shelf is None:
+            # Not `MissingBlob`: the fault is this program's, and the message is sound.
+            raise UsageError(
+                f"A message in {self.pipe!r} has its body in a blob. "
+                "Give this pipeline the same blobs= location as the sender's."
+            )
+        return with_body(envelope, self.shelf)
+
+    @property
+    def shelf(self) -> Shelf | None:
+        return shelf_of(self.pipe, self.url, self.options)
+
+
+class Locator:
+    """The code's own declarations decide. For other pipes, the records of runners do."""
+
+    def __init__(
+        self,
+        name: str,
+        url: str | None,
+        pipes: Mapping[str, PipeOptions],
+        *,
+        blobs: str | None = None,
+        create: bool = True,
+        types: BodyTypes | None = None,
+        is_read_typed: Callable[[str], bool | None] = lambda pipe: None,
+    ) -> None:
+        self.types = types or BodyTypes()
+        self.is_read_typed = is_read_typed
+        self.name = name
+        self.declared_url = url
+        self.connections = Connections(create=create)
+        self.sandbox: str | None = None
+        """While set, every pipe is on this broker, with no capacity."""
+        self._declared = pipes
+        self._blobs = blobs
+        self._catalog: tuple[float, Catalog | None] = (-math.inf, None)
+
+    @property
+    def url(self) -> str:
+        override = loading.url_overrides.get((self.name, self.declared_url))
+        return self.sandbox or override or self._own_url
+
+    @cached_property
+    def _own_url(self) -> str:
+        # Kept, so that a later change of folder cannot move a SQLite file.
+        return resolve_url(self.declared_url)
+
+    @property
+    def pipes(self) -> dict[str, PipeOptions]:
+        """The declared ones. Each has a `url` only if it is on another broker."""
+        return {pipe: self._placed(options) for pipe, options in self._declared.items()}
+
+    def call(self, job: Callable[[Queue], T]) -> T:
+        return self.connections.call(self.url, job)
+
+    def catalog(self) -> Catalog:
+        read_at, catalog = self._catalog
+        if catalog is None or time.monotonic() - read_at > CATALOG_SECONDS:
+            catalog = self.call(Catalog)
+            self._catalog = time.monotonic(), catalog
+        return catalog
+
+    def locate(self, pipe: str) -> Location:
+        if pipe in self._declared or self.sandbox:
+            options = self._placed(self._declared.get(pipe, PipeOptions()))
+        else:
+            options = self._placed(self.catalog().options(pipe))
+        return Location(pipe, options.url or self.url, options, self.connections)
+
+    def plan(self, filters: list[FilterSpec]) -> Plan:
+        pipes = self.pipes
+        urls = {self.url, *(options.url for options in pipes.values() if options.url)}
+        return Plan(
+            name=self.name,
+            url=self.url,
+            declared_url=self.declared_url,
+            filters=filters,
+            pipes=pipes,
+            traits={url: traits_of(url) for url in urls},
+        )
+
+    def _placed(self, options: PipeOptions) -> PipeOptions:
+        if self.sandbox:
+            return PipeOptions(format=options.format)
+        url = resolve_url(options.url) if options.url else self.url
+        return PipeOptions(
+            options.capacity,
+            options.format or traits_of(url).default_format,
+            None if url == self.url else url,
+            self._blobs or options.blobs,
+        )

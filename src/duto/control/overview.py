@@ -1,0 +1,87 @@
+"""A pipeline's status and its explanation, read together."""
+
+import math
+import time
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+from duto.brokers import broker_class
+from duto.brokers.interface import Store
+from duto.constraint.observation import Observed
+from duto.control.catalog import Catalog
+from duto.control.explanation import Explanation, explain
+from duto.control.locator import Locator
+from duto.control.runs import latest_run
+from duto.control.status import PipeStatus, Status, read_status
+from duto.errors import UsageError
+from duto.model.checks import check_whole
+from duto.model.plan import MAX_WORKERS
+
+CLEARING_SECONDS = 60
+"""Desired workers would clear a backlog in this time."""
+
+
+class Overview(Struct, kw_only=True):
+    read_at: float
+    broker: str
+    pipelines: list[str]
+    status: Status
+    explanation: Explanation | None
+    """`None` on a broker that keeps no measurements."""
+    scaled: dict[str, int]
+    """What `duto scale` has set, by filter."""
+    desired: dict[str, int]
+    """Workers in all runners, by filter, whatever the budget and the cores allow."""
+
+
+def read_overview(locator: Locator, more_pipes: Iterable[str] = ()) -> Overview:
+    status = read_status(locator, more_pipes=more_pipes)
+    catalog, broker = locator.call(Catalog), broker_class(locator.url)
+    names, specs = catalog.names(), catalog.topology.in_flow_order()
+    overview = Overview(
+        read_at=time.time(),
+        broker=broker.title,
+        pipelines=sorted({recorded.pipeline for recorded in catalog.filters.values()}),
+        status=status,
+        explanation=None,
+        scaled={names[pipe]: n for pipe, n in catalog.scaled.items() if pipe in names},
+        desired={},
+    )
+    if not issubclass(broker, Store):
+        return overview
+    run = locator.call(latest_run)
+    overview.explanation = explain(run, specs, names)
+    diagnosis = run.diagnose(specs)
+    measured = diagnosis.model.filters if diagnosis else {}
+    for name, entry in status.filters.items():
+        if entry.paused:
+            overview.desired[name] = 0
+        elif entry.pipe in status.pipes:
+            pace = entry.recent.rate if entry.recent else 0.0
+            depth = status.pipes[entry.pipe]
+            overview.desired[name] = _desired(measured.get(entry.pipe), pace, depth)
+    return overview
+
+
+def predict(locator: Locator, workers: Mapping[str, int]) -> Explanation:
+    """What would come of these workers, by filter."""
+    if not issubclass(broker := broker_class(locator.url), Store):
+        raise UsageError(f"{broker.title} keeps no measurements, so nothing can be predicted.")
+    for count in workers.values():
+        check_whole("Workers", count, 1, MAX_WORKERS)
+    catalog = locator.call(Catalog)
+    changes = {catalog.pipe_of(name): count for name, count in workers.items()}
+    specs = catalog.topology.in_flow_order()
+    return explain(locator.call(latest_run), specs, catalog.names(), changes)
+
+
+def _desired(observed: Observed | None, pace: float, depth: PipeStatus) -> int:
+    claimable = depth.ready - depth.held
+    least = int(claimable + depth.in_flight + depth.delayed > 0)
+    if observed is None or observed.profile is None:
+        return least
+    spec = observed.spec
+    wanted = min(pace + claimable / CLEARING_SECONDS, spec.rate or math.inf)
+    workers = math.ceil(wanted * observed.profile.service / spec.concurrency)
+    return max(least, min(workers, observed.ceiling.workers if observed.ceiling else MAX_WORKERS))

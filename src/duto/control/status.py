@@ -1,0 +1,182 @@
+"""How much is in each pipe, and how each filter is doing."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import islice
+
+from msgspec import Struct
+
+from duto.brokers.interface import Queue, Store
+from duto.constraint.diagnosis import Diagnosis
+from duto.control.catalog import Catalog, live_runners
+from duto.control.locator import Locator
+from duto.control.measurements import Measurements, measure
+from duto.control.runs import latest_run
+from duto.model.plan import FilterSpec, PipeOptions
+from duto.model.records import Depth, Tally
+from duto.model.topology import Topology
+
+GROUPS_SHOWN = 10
+DEAD_LETTERS_SEARCHED = 1000
+
+
+class PipeStatus(Struct):
+    ready: int
+    delayed: int
+    in_flight: int
+    dead: int
+    held: int
+    """How many of those ready wait behind another message of their key."""
+    capacity: int | None
+
+
+class DeadPart(Struct):
+    pipe: str
+    id: str
+    error: str
+
+
+class OpenGroup(Struct):
+    trace: str
+    opened_at: float
+    arrived: int
+    pending: int
+    dead: list[DeadPart]
+    """The dead letters that hold it open."""
+
+
+class FilterStatus(Struct, kw_only=True):
+    pipe: str
+    to: tuple[str, ...]
+    workers: int | None
+    """`None` on a broker that is no store, as are the totals."""
+    processed: int | None
+    """Messages consumed, dropped ones included."""
+    dropped: int | None
+    failed: int | None
+    """Attempts that failed."""
+    paused: bool
+    recent: Measurements | None = None
+    open_groups: int = 0
+    oldest_groups: list[OpenGroup] = []
+
+
+class Status(Struct, kw_only=True):
+    pipes: dict[str, PipeStatus]
+    filters: dict[str, FilterStatus]
+    runners: int | None
+    """`None` on a broker that keeps no word of runners, totals or measurements."""
+    elsewhere: dict[str, str]
+    """Pipes that were not counted, with the broker that has them."""
+    constraint: str | None = None
+    seconds_left: float | None = None
+    shortages: list[str] = []
+    """For each broker that is full, or nearly: the cause and the remedy."""
+
+
+def read_status(
+    locator: Locator, declared: Iterable[FilterSpec] = (), more_pipes: Iterable[str] = ()
+) -> Status:
+    catalog = locator.call(Catalog)
+    topology = Topology([*declared, *catalog.topology.readers.values()])
+    names = {pipe: spec.name for pipe, spec in topology.readers.items()} | catalog.names()
+    own = locator.pipes
+    known = [pipe for spec in topology.in_flow_order() for pipe in (spec.pipe, *spec.to)]
+    known += sorted({*own, *more_pipes, *locator.call(_stored_pipes)})
+    options = dict.fromkeys(known, PipeOptions())
+    options |= {pipe: catalog.pipes[pipe] for pipe in known if pipe in catalog.pipes} | own
+    # A recorded URL has no credentials, so only the code's own can be followed.
+    elsewhere = {pipe: o.url for pipe, o in options.items() if o.url and pipe not in own}
+    urls = {pipe: o.url or locator.url for pipe, o in options.items() if pipe not in elsewhere}
+    depths: dict[str, Depth] = {}
+    shortages = []
+    for url in dict.fromkeys([locator.url, *urls.values()]):
+        here = [pipe for pipe in urls if urls[pipe] == url]
+        depths |= locator.connections.call(url, partial(_depths, here))
+        if shortage := locator.connections.call(url, lambda broker: broker.space().shortage):
+            shortages.append(shortage)
+
+    runners, tallies = locator.call(live_runners), locator.call(_tallies)
+    run = locator.call(latest_run)
+    diagnosis = run.diagnose(topology.in_flow_order()) if run.is_live else None
+    status = Status(
+        pipes={pipe: _pipe_status(depths[pipe], options[pipe]) for pipe in urls},
+        filters={},
+        runners=None if tallies is None else len(runners),
+        elsewhere=elsewhere,
+        shortages=shortages,
+    )
+    for spec in topology.in_flow_order():
+        tally = (tallies or {}).get(spec.pipe, Tally())
+        entry = status.filters[names[spec.pipe]] = FilterStatus(
+            pipe=spec.pipe,
+            to=spec.to,
+            workers=sum(runner.workers.get(spec.pipe, 0) for runner in runners),
+            processed=tally.processed,
+            dropped=tally.dropped,
+            failed=tally.failed,
+            paused=spec.pipe in catalog.paused,
+        )
+        if tallies is None:
+            entry.workers = entry.processed = entry.dropped = entry.failed = None
+        if diagnosis and spec.pipe in diagnosis.model.filters:
+            entry.recent = measure(diagnosis.model.filters[spec.pipe])
+        if spec.of is not None and spec.pipe in urls:
+            region = [pipe for pipe in topology.region(spec) if depths.get(pipe, Depth()).dead]
+            locator.connections.call(urls[spec.pipe], partial(_add_groups, entry, region))
+    if diagnosis is not None:
+        status.constraint = names.get(diagnosis.cause.pipe or "")
+        status.seconds_left = _seconds_left(diagnosis, depths)
+    return status
+
+
+def _stored_pipes(broker: Queue) -> list[str]:
+    return broker.pipes() if isinstance(broker, Store) else []
+
+
+def _tallies(broker: Queue) -> dict[str, Tally] | None:
+    return broker.tallies() if isinstance(broker, Store) else None
+
+
+def _depths(pipes: list[str], broker: Queue) -> dict[str, Depth]:
+    return broker.depths(pipes)
+
+
+def _pipe_status(depth: Depth, options: PipeOptions) -> PipeStatus:
+    return PipeStatus(
+        depth.ready + depth.held,
+        depth.delayed,
+        depth.in_flight,
+        depth.dead,
+        depth.held,
+        options.capacity,
+    )
+
+
+def _add_groups(join: FilterStatus, pipes_with_dead: list[str], broker: Queue) -> None:
+    if not isinstance(broker, Store):
+        return
+    groups = broker.open_groups(join.pipe, GROUPS_SHOWN)
+    shown = {g.id: OpenGroup(g.trace, g.opened_at, g.arrived, g.pending, []) for g in groups.oldest}
+    for pipe in pipes_with_dead if shown else ():
+        for letter in islice(broker.dead_letters(pipe), DEAD_LETTERS_SEARCHED):
+            for member in letter.envelope.groups or ():
+                if member.group in shown:
+                    shown[member.group].dead.append(
+                        DeadPart(pipe, letter.envelope.id, letter.error)
+                    )
+    join.open_groups, join.oldest_groups = groups.count, list(shown.values())
+
+
+def _seconds_left(diagnosis: Diagnosis, depths: Mapping[str, Depth]) -> float | None:
+    """All that has yet to pass the constraint, at its pace."""
+    model, narrowest = diagnosis.model, diagnosis.cause.pipe
+    entering = next(iter(model.visits))
+    narrowest = narrowest or entering
+    pace = diagnosis.throughput * model.visits[narrowest]
+    to_come = sum(
+        depth.load * model.visits_from([pipe]).get(narrowest, 0.0)
+        for pipe, depth in depths.items()
+        if pipe in model.filters
+    )
+    return to_come / pace if pace and to_come else None

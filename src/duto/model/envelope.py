@@ -1,0 +1,109 @@
+"""A message as brokers, runners and workers pass it on, and its limits."""
+
+import math
+import os
+from hashlib import blake2b
+
+import msgspec
+
+from duto.system import clock
+
+MIB = 1024 * 1024
+MAX_BODY_BYTES = 100 * MIB
+MAX_BLOB_BYTES = 2048 * MIB
+MAX_KEY_BYTES = 1000
+MAX_HEADER_BYTES = 64 * 1024
+MAX_HINT_BYTES = 500
+MAX_NESTING = 200
+DEFAULT_PRIORITY = 3
+MAX_PRIORITY = 7
+END_OF_TIME = 2**33
+"""In seconds since 1970. No real time of a message is this late."""
+
+TEXT = "text/plain"
+BYTES = "application/octet-stream"
+JSON = "application/json"
+MSGPACK = "application/msgpack"
+
+
+class Membership(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A message's place in the group that a join waits for."""
+
+    join: str
+    """The pipe that the join reads."""
+    group: str
+    path: bytes
+    """Sorts the group's parts depth-first."""
+
+
+class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """Stores keep this as MessagePack, by position: only ever add fields, at the end."""
+
+    id: str
+    trace: str
+    body: bytes
+    content_type: str
+    sent_at: float = 0.0
+    """Seconds since 1970, set by the broker from its own clock."""
+    priority: int = DEFAULT_PRIORITY
+    key: str | None = None
+    headers: dict[str, str] | None = None
+    ttl: float | None = None
+    dedupe: str | None = None
+    groups: list[Membership] | None = None
+    original: str | None = None
+    """Set on the message that calls a join: the id of the message that was split."""
+    blob: str | None = None
+    """The name of the blob that holds the body, which is then empty."""
+    hint: str | None = None
+    """What the sender knew and the bytes do not say: `sep=;` for a table's row, or class names."""
+
+
+class Outgoing(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """A message on its way into a pipe."""
+
+    pipe: str
+    envelope: Envelope
+    delay: float = 0.0
+
+
+pack = msgspec.msgpack.Encoder().encode
+unpack = msgspec.msgpack.Decoder(Envelope).decode
+_unpack_list = msgspec.msgpack.Decoder(list[Envelope]).decode
+
+
+def as_array(count: int, packed: bytes) -> bytes:
+    """Values that were packed one by one lack only a header to be a MessagePack array."""
+    return b"\xdd" + count.to_bytes(4) + packed
+
+
+def unpack_all(count: int, packed: bytes) -> list[Envelope]:
+    return _unpack_list(as_array(count, packed))
+
+
+def is_sound(envelope: Envelope, times: tuple[float, ...], counts: tuple[int, ...]) -> bool:
+    """Whether what any program may have put on a queue can go on into runners and stores."""
+    names = envelope.id, envelope.trace, envelope.content_type, envelope.dedupe or ""
+    key = (envelope.key or "").encode()
+    return (
+        all("\0" not in name and len(name.encode()) <= 2 * MAX_KEY_BYTES for name in names)
+        and b"\0" not in key
+        and len(key) <= MAX_KEY_BYTES
+        and len((envelope.hint or "").encode()) <= MAX_HINT_BYTES
+        and 0 <= envelope.priority <= MAX_PRIORITY
+        and (envelope.ttl is None or 0 < envelope.ttl < math.inf)
+        and (envelope.groups, envelope.original) == (None, None)
+        and all(0 <= at < END_OF_TIME for at in (envelope.sent_at, *times))
+        and all(0 <= count < 2**30 for count in counts)
+    )
+
+
+def new_id() -> str:
+    """An id for a message that enters the pipeline: the millisecond, then 72 random bits."""
+    return f"{int(clock.wall() * 1000):011x}{os.urandom(9).hex()}"
+
+
+def derived_id(parent: str, trace: str, position: int, pipe: str) -> str:
+    """An output's id. A repeated hop gives the same one, and it names its trace."""
+    digest = blake2b(f"{parent} {position} {pipe}".encode(), digest_size=8).hexdigest()
+    return f"{trace}-{digest}"

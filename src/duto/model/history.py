@@ -1,0 +1,48 @@
+"""What a store remembers of hops. An entry is a MessagePack list of passages; fields only grow."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from duto.model.envelope import MIB
+
+JOURNAL = "history"
+KEEP_SECONDS = 7 * 24 * 3600
+KEEP_BYTES = 32 * MIB
+ERROR_CHARACTERS = 300
+
+
+class Ending(StrEnum):
+    DONE = "done"
+    DROPPED = "dropped"
+    FAILED = "failed"
+    DEFERRED = "deferred"
+    DEAD = "dead"
+
+
+class Step(Struct, array_like=True, omit_defaults=True, gc=False):
+    """One try at one message."""
+
+    id: str
+    sent_at: float
+    took: float
+    outputs: list[str]
+    """The pipe of each, from which its id follows."""
+    attempt: int = 1
+    dedupe: str | None = None
+    original: str | None = None
+    ending: Ending = Ending.DONE
+    error: str = ""
+
+
+class Passage(Struct, array_like=True, gc=False):
+    """Steps that one worker reported together."""
+
+    pipe: str
+    filter: str
+    ended_at: float
+    is_serial: bool
+    """They ran one after another, not in one call."""
+    has_outputs: bool
+    """The filter is no sink, so a step with no output was a drop."""
+    steps: list[Step]

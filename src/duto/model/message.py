@@ -1,0 +1,109 @@
+"""A message as users see it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import UTC, datetime
+from types import MappingProxyType
+from typing import Any, Generic, TypeVar
+
+from duto.errors import UsageError
+from duto.model.checks import check_number, check_whole
+from duto.model.envelope import MAX_HEADER_BYTES, MAX_KEY_BYTES, MAX_PRIORITY, Envelope, Outgoing
+
+T = TypeVar("T", covariant=True)
+
+
+@dataclass(frozen=True)
+class Message(Generic[T]):
+    """A body with its settings. Return or send one to set them; ask for one to read them."""
+
+    body: T
+    _: KW_ONLY
+    to: str | Sequence[str] | None = None
+    """Picks among the filter's declared output pipes."""
+    key: str | None = None
+    priority: int | None = None
+    """0 to 7, and higher goes first. Left out, it is inherited, or else 3."""
+    delay: float | None = None
+    ttl: float | None = None
+    dedupe: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    id: str = ""
+    """Set by Duto, as are the fields below. The same on every retry."""
+    trace: str = ""
+    """The id of the message that entered the pipeline."""
+    attempt: int = 1
+    sent_at: datetime | None = None
+
+    def __post_init__(self) -> None:
+        if self.id:
+            return  # A delivered message is taken as it is, whoever sent it.
+        for option, text in (("key", self.key), ("dedupe", self.dedupe)):
+            if text is not None and not 0 < _size(option, text) <= MAX_KEY_BYTES:
+                raise UsageError(f"{option} must be 1 to {MAX_KEY_BYTES:,} bytes of text.")
+        if self.priority is not None:
+            check_whole("priority", self.priority, 0, MAX_PRIORITY)
+        if self.delay is not None:
+            check_number("delay", self.delay, zero=True)
+        if self.ttl is not None:
+            check_number("ttl", self.ttl, zero=False)
+            if self.delay is not None and self.ttl <= self.delay:
+                raise UsageError(
+                    f"ttl={self.ttl} would end before delay={self.delay} does. "
+                    "A ttl counts from the send, so make it the longer."
+                )
+        if self.headers:
+            _check_headers(self.headers)
+
+
+def _size(what: str, text: object) -> int:
+    if not isinstance(text, str):
+        raise UsageError(f"{what} must be text, not {text!r:.100}. Convert it with str().")
+    try:
+        encoded = text.encode()
+    except UnicodeEncodeError:
+        encoded = b"\0"
+    if b"\0" in encoded:
+        raise UsageError(f"{what} must be Unicode text with no NUL, not {text!r:.100}.")
+    return len(encoded)
+
+
+def _check_headers(headers: object) -> None:
+    if not isinstance(headers, Mapping):
+        raise UsageError(f"headers must be a dict of text, not {headers!r:.100}.")
+    size = sum(_size("A header name", k) + _size(f"Header {k!r}", v) for k, v in headers.items())
+    if size > MAX_HEADER_BYTES:
+        raise UsageError(
+            f"headers take {size:,} bytes, over the limit of {MAX_HEADER_BYTES:,}. "
+            "Move the data into the body."
+        )
+
+
+def delivered(envelope: Envelope, body: Any, attempt: int = 1) -> Message[Any]:
+    return Message(
+        body,
+        key=envelope.key,
+        priority=envelope.priority,
+        headers=MappingProxyType(envelope.headers or {}),
+        id=envelope.original or envelope.id,
+        trace=envelope.trace,
+        attempt=attempt,
+        sent_at=datetime.fromtimestamp(envelope.sent_at, UTC),
+    )
+
+
+def apply_settings(message: Message[Any], outgoing: Outgoing) -> None:
+    """Override what `outgoing` has inherited with what `message` sets."""
+    envelope = outgoing.envelope
+    if message.key is not None:
+        envelope.key = message.key
+    if message.priority is not None:
+        envelope.priority = message.priority
+    if message.headers:
+        envelope.headers = {**(envelope.headers or {}), **message.headers}
+    if message.ttl is not None:
+        envelope.ttl = message.ttl
+    if message.dedupe is not None:
+        envelope.dedupe = message.dedupe
+    if message.delay is not None:
+        outgoing.delay = message.delay

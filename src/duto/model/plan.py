@@ -1,0 +1,123 @@
+"""A pipeline as plain data, which other processes and the broker's records can hold."""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from duto.errors import UsageError
+from duto.model.envelope import DEFAULT_PRIORITY, MAX_BLOB_BYTES
+from duto.model.message import Message
+
+DEFAULT_LEASE_SECONDS = 15.0
+DEFAULT_GRACE_SECONDS = 30.0
+MAX_WORKERS = 1024
+
+
+class PipeOptions(Struct, frozen=True, omit_defaults=True):
+    capacity: int | None = None
+    format: str | None = None
+    url: str | None = None
+    blobs: str | None = None
+
+
+class FilterSpec(Struct, frozen=True, kw_only=True):
+    name: str
+    pipe: str
+    to: tuple[str, ...] = ()
+    of: str | None = None
+    """Set for a join: the pipe whose filter splits."""
+    attempts: int = 5
+    backoff: float = 2.0
+    timeout: float | None = None
+    least_workers: int = 1
+    most_workers: int = MAX_WORKERS
+    max_calls: int | None = None
+    concurrency: int = 1
+    batch: int | None = None
+    batch_wait: float = 0.1
+    rate: float | None = None
+    ordered: bool = False
+    is_async: bool = False
+
+    @property
+    def is_serial(self) -> bool:
+        """Its workers take a run of messages and call it for one after another."""
+        return self.concurrency == 1 and self.batch is None
+
+
+class CodeRef(Struct, frozen=True):
+    """Where a new process finds a filter's code."""
+
+    module: str
+    file: str | None
+    attribute: str
+    """The dotted path of the filter itself, or else of the pipeline that holds it."""
+    through_pipeline: bool = False
+
+
+class Traits(Struct, frozen=True):
+    """What a broker can carry, for code that must not import its client."""
+
+    title: str
+    features: frozenset[str]
+    max_body_bytes: int
+    default_format: str | None
+
+    def body_limit(self, options: PipeOptions) -> int:
+        return MAX_BLOB_BYTES if options.blobs else self.max_body_bytes
+
+    def require(self, feature: str, pipe: str) -> None:
+        if feature not in self.features:
+            raise UsageError(
+                f"Pipe {pipe!r} is on {self.title}, which does not support {feature}. Keep that "
+                f"pipe on SQLite, PostgreSQL or Redis, with only the edge pipes on {self.title}."
+            )
+
+    def check(self, message: Message[Any], pipe: str) -> None:
+        if message.priority not in (None, DEFAULT_PRIORITY) and not message.id:
+            self.require("priority", pipe)
+        for feature in ("delay", "ttl", "dedupe"):
+            if getattr(message, feature):
+                self.require(feature, pipe)
+
+
+class BodyPlan(Struct):
+    """What a pipeline has declared about its bodies, and where a new process finds it."""
+
+    codecs: list[str] = []
+    typed_pipes: list[str] = []
+    """Those with a `type`."""
+    read_typed: list[str] = []
+    """The pipes whose filter asks for a model."""
+    pipeline: CodeRef | None = None
+    modules: list[CodeRef] = []
+    loaded: Any = None
+    """The declarations themselves, in a process that calls filters."""
+
+
+class Plan(Struct, kw_only=True):
+    name: str
+    url: str
+    declared_url: str | None = None
+    """What the code gave as `url=`, which `--url` may have overridden."""
+    filters: list[FilterSpec]
+    pipes: dict[str, PipeOptions]
+    """Every pipe that is declared, read or written."""
+    traits: dict[str, Traits]
+    """By URL."""
+    code: dict[str, CodeRef] = {}
+    entry: CodeRef | None = None
+    """The module given to `duto run`, which may set things up for filters defined elsewhere."""
+    bodies: BodyPlan = field(default_factory=BodyPlan)
+
+    def url_of(self, pipe: str) -> str:
+        return self.pipes[pipe].url or self.url
+
+
+class RunOptions(Struct):
+    drain: bool = False
+    only: list[str] = []
+    workers: int | None = None
+    lease: float = DEFAULT_LEASE_SECONDS
+    grace: float = DEFAULT_GRACE_SECONDS
+    log_format: str = "text"

@@ -1,0 +1,187 @@
+"""What goes to a broker and what comes back."""
+
+import math
+
+from msgspec import Struct, field
+
+from duto.model.envelope import MIB, Envelope, Outgoing
+
+CLAIM_BYTES = 8 * MIB
+"""A claim or a page of messages ends with the message that takes it past this size."""
+MAX_GROWTH = 2
+"""A hop that adds over this many times what it removes must wait for a full broker."""
+_OVERHEAD_BYTES = 300
+
+
+def stored_bytes(envelopes: list[Envelope]) -> int:
+    """About what these messages take in a broker."""
+    return sum([len(envelope.body) for envelope in envelopes]) + _OVERHEAD_BYTES * len(envelopes)
+
+
+class Lease(Struct, frozen=True):
+    """The right to hold claimed messages. Its id is the fencing token, and is never reused."""
+
+    id: str
+    seconds: float
+    is_runner: bool = True
+    """Otherwise a receiver, which takes messages out of the pipeline."""
+
+
+class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A claimed message."""
+
+    receipt: int | str
+    """The broker's own handle for it."""
+    envelope: Envelope
+    attempts: int = 0
+    """Attempts already spent."""
+    strikes: int = 0
+    """Runners in a row that died while they held it."""
+    alone: bool = False
+    """It was in a call that failed with the culprit unknown."""
+    parts: list[Envelope] | None = None
+    """For a message with `envelope.original`: the parts of its group, sorted by path."""
+
+
+class PutBack(Struct, gc=False):
+    """A message to queue again, with the delivery's `attempts`, `strikes` and `alone`."""
+
+    delivery: Delivery
+    delay: float = 0.0
+
+
+class Death(Struct, gc=False):
+    """A message to keep as a dead letter, with the delivery's `attempts`."""
+
+    delivery: Delivery
+    error: str
+    traceback: str = ""
+
+
+class Settlement(Struct):
+    """What became of messages claimed from one pipe."""
+
+    done: list[Delivery] = []
+    put_back: list[PutBack] = []
+    dead: list[Death] = []
+
+
+class Claim(Struct):
+    """A request for up to `limit` ready messages: highest priority first, then oldest."""
+
+    pipe: str
+    limit: int
+    rate: float | None = None
+    """Messages a second, shared by all leases."""
+
+
+class Tally(Struct):
+    """Running totals of the hops that read one pipe."""
+
+    processed: int = 0
+    dropped: int = 0
+    failed: int = 0
+
+
+class Entry(Struct):
+    """An addition to a journal, which then loses its oldest entries past either bound."""
+
+    journal: str
+    data: bytes
+    keep_seconds: float
+    keep_bytes: int
+
+
+class Depth(Struct):
+    """How many messages a pipe has in each state. Parked parts are in none."""
+
+    ready: int = 0
+    """Claimable now, including those whose delay has passed."""
+    held: int = 0
+    """Behind another message of their key, in an ordered pipe."""
+    delayed: int = 0
+    in_flight: int = 0
+    dead: int = 0
+
+    @property
+    def load(self) -> int:
+        """What counts against a capacity."""
+        return self.ready + self.held + self.delayed + self.in_flight
+
+    @property
+    def work(self) -> int:
+        """What will move with no one's help. A held message waits for one of these, or the dead."""
+        return self.ready + self.delayed + self.in_flight
+
+
+class Round(Struct, kw_only=True):
+    """One commit. Its steps happen in the order of these fields."""
+
+    lease: Lease
+    number: int
+    """Counts from 1, which opens the lease. Every round renews it."""
+    recover: bool = False
+    """Put back the messages of expired leases. A receiver does so only for receivers."""
+    outputs: list[Outgoing] = []
+    settled: dict[str, Settlement] = {}
+    claims: list[Claim] = []
+    watch: dict[str, int] = {}
+    """Pipes whose depth to report. Counting a state may stop at the number given."""
+    note: bytes | None = None
+    """Stores: what the runner says of itself, if it has changed."""
+    tallies: dict[str, Tally] = {}
+    """Stores: added to each pipe's totals."""
+    entries: list[Entry] = []
+    """Stores: appended to their journals."""
+    last: bool = False
+    """Close the lease, and put back unchanged whatever it still holds."""
+
+
+class Reply(Struct, kw_only=True):
+    now: float
+    """The broker's clock."""
+    claimed: dict[str, list[Delivery]] = {}
+    """Has no entry for a pipe that gave nothing."""
+    depths: dict[str, Depth] = {}
+    ready_in: dict[str, float] = {}
+    """For a claim that came up short: seconds until a delay ends or the rate allows more."""
+
+
+class Space(Struct):
+    """How much more a broker can hold."""
+
+    free_bytes: float = math.inf
+    """Infinite if it has no limit, or does not tell."""
+    shortage: str | None = None
+    """If little or none is left: the cause and the remedy."""
+
+
+class Parcel(Struct):
+    """The outputs of one hop whose input is on another broker."""
+
+    source: str
+    input_id: str
+    outputs: list[Outgoing]
+
+
+class DeadLetter(Struct):
+    envelope: Envelope
+    attempts: int
+    error: str
+    traceback: str
+    died_at: float
+
+
+class Group(Struct):
+    """A split whose join has not been called yet."""
+
+    id: str
+    trace: str
+    opened_at: float
+    arrived: int
+    pending: int
+
+
+class OpenGroups(Struct):
+    count: int = 0
+    oldest: list[Group] = field(default_factory=list)

@@ -1,0 +1,115 @@
+"""Log lines on standard error, tagged with the filter and trace that they came from."""
+
+import logging
+import os
+import sys
+from contextlib import suppress
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from duto.model.text import printable, storable
+
+FORMATS = ("text", "json")
+MAX_LINE_CHARACTERS = 100_000
+
+current_trace: ContextVar[str | None] = ContextVar("duto_trace", default=None)
+
+
+def tag_records(filter_name: str) -> None:
+    """Give every record of this process `duto_filter` and `duto_trace`, for any handler to use."""
+    make_plain = logging.getLogRecordFactory()
+
+    def make(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = make_plain(*arguments, **keywords)
+        vars(record).update(duto_filter=filter_name, duto_trace=current_trace.get())
+        return record
+
+    logging.setLogRecordFactory(make)
+
+
+def show(logger: logging.Logger, log_format: str) -> logging.Handler | None:
+    """Print what a logger is given, unless the user has set up logging of their own."""
+    if logger.hasHandlers():
+        return None
+    handler = _Handler()
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
+    logger.addHandler(handler)
+    if logger.level == logging.NOTSET or logger is logging.root:
+        logger.setLevel(logging.INFO)
+    return handler
+
+
+def shield(logger: logging.Logger) -> None:
+    """Keep a logger of Duto's working, and harmless, whatever set-up users' code has given it."""
+    logger.disabled = False  # By default, `dictConfig` disables every logger that it does not name.
+
+    def make_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        try:
+            return type(logger).makeRecord(logger, *arguments, **keywords)
+        except Exception:
+            return logging.LogRecord(*arguments[:8])
+
+    def handle(record: logging.LogRecord) -> None:
+        try:
+            type(logger).handle(logger, record)
+        except Exception as error:
+            write_line(f"{_Text().format(record)} (a log handler raised {type(error).__name__})")
+
+    vars(logger).update(makeRecord=make_record, handle=handle)
+
+
+def write_line(line: str) -> None:
+    """To standard error, even if users' code has closed or broken `sys.stderr`."""
+    try:
+        # Looked up each time, because a progress bar takes standard error over.
+        sys.stderr.write(line + "\n")
+    except Exception:
+        with suppress(OSError):
+            os.write(2, line.encode(errors="backslashreplace") + b"\n")
+    else:
+        with suppress(Exception):
+            sys.stderr.flush()
+
+
+def _tags(record: logging.LogRecord) -> dict[str, str]:
+    tags = {name: getattr(record, f"duto_{name}", None) for name in ("filter", "trace")}
+    return {name: value for name, value in tags.items() if value}
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            write_line(self.format(record))
+        except Exception:
+            self.handleError(record)
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        words = [self.formatTime(record, "%H:%M:%S")]
+        if record.levelno != logging.INFO:
+            words.append(record.levelname)
+        if tags := _tags(record):
+            words.append(f"[{' '.join(tags.values())}]")
+        return printable(" ".join([*words, super().format(record)]))
+
+
+class _Json(logging.Formatter):
+    def __init__(self) -> None:
+        import json  # Only here, to keep the start quick.
+
+        super().__init__()
+        # ASCII, since on Windows a redirected standard error is not UTF-8.
+        self._encode = json.JSONEncoder(separators=(",", ":")).encode
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": storable(super().format(record), MAX_LINE_CHARACTERS),
+        }
+        return self._encode(msgspec.to_builtins(fields | _tags(record)))

@@ -1,0 +1,179 @@
+"""Run a pipeline inside a test: in this process, on a throwaway store, with no waiting."""
+
+import asyncio
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from contextvars import copy_context
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from duto.api.pipeline import Pipeline
+from duto.brokers import SQLITE_PREFIX
+from duto.brokers.stores.sqlite import SqliteStore
+from duto.codecs import BodyError, decode
+from duto.errors import MAX_SECONDS, DutoError, UsageError
+from duto.model.envelope import Envelope, new_id
+from duto.model.plan import FilterSpec, PipeOptions, Plan
+from duto.model.policy import Verdict, after_failure, expired
+from duto.model.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement
+from duto.model.text import did_you_mean, listed
+from duto.worker.caller import Caller
+from duto.worker.hop import Hop
+from duto.worker.protocol import Outcome
+
+__all__ = ["DeadLetter", "Result", "run"]
+
+_CLAIM = 1000
+_MAX_DEFERS = 1000
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    pipe: str
+    body: Any
+    error: str
+    traceback: str
+    attempts: int
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: dict[str, list[Any]]
+    """The bodies in each pipe that no filter reads."""
+    dead: list[DeadLetter]
+
+
+def run(app: Pipeline, inputs: Mapping[str, Iterable[Any]]) -> Result:
+    """Send bodies or `Message`s to the pipes named, and run the filters until no work is left.
+
+    Back-offs and delays pass at once. Rates, capacities, and the timeouts of filters that are not
+    async do not apply.
+    """
+    if not _is_loop_running():
+        return _run(app, inputs)
+    with ThreadPoolExecutor(1) as thread:  # Async filters need a loop of their own.
+        return thread.submit(copy_context().run, _run, app, inputs).result()
+
+
+def _is_loop_running() -> bool:
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop().is_running()
+    return False
+
+
+def _run(app: Pipeline, inputs: Mapping[str, Iterable[Any]]) -> Result:
+    declared, locator = app._declared, app._locator
+    bodies = declared.check()
+    bodies.loaded = declared.types
+    for pipe in inputs:
+        if pipe not in declared.pipes:
+            raise UsageError(
+                f"The pipeline has no pipe {pipe!r} (known: {listed(declared.pipes)})."
+                + did_you_mean(pipe, declared.pipes)
+            )
+    with ExitStack() as undo:
+        folder = undo.enter_context(tempfile.TemporaryDirectory(prefix="duto-"))
+        undo.callback(locator.connections.close)
+        undo.callback(setattr, locator, "sandbox", None)
+        locator.sandbox = f"{SQLITE_PREFIX}{Path(folder, 'duto.db')}"
+        plan = locator.plan(list(declared.filters.values()))
+        plan.bodies = bodies
+        trial = _Trial(plan)
+        undo.callback(trial.store.close)
+        for spec in plan.filters:
+            code = declared.code[spec.name]
+            caller = Caller(partial(Hop, plan, spec, code), code, owns_process=False)
+            undo.callback(caller.close)
+            trial.add(spec, caller)
+        for pipe, messages in inputs.items():
+            app.pipe(pipe).send_many(messages)
+        trial.drain()
+        return trial.result()
+
+
+class _Trial:
+    """A runner's loop, with calls in place of workers and a clock that skips ahead."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._skipped = 0.0
+        self.store = SqliteStore(plan.url, create=True, clock=lambda: time.time() + self._skipped)
+        self._callers: dict[str, Caller] = {}
+        self._defers: Counter[str] = Counter()
+        self._round = Round(lease=Lease(new_id(), 3600), number=1)
+
+    def add(self, spec: FilterSpec, caller: Caller) -> None:
+        self._callers[spec.pipe] = caller
+        self.store.set_ordered(spec.pipe, spec.ordered)
+
+    def drain(self) -> None:
+        while (reply := self._exchange()).claimed or reply.ready_in:
+            if not reply.claimed:
+                self._skipped += min(reply.ready_in.values()) + 0.001
+            for pipe, claimed in reply.claimed.items():
+                self._handle(self._callers[pipe], claimed, reply.now)
+
+    def result(self) -> Result:
+        self._skipped += 2 * MAX_SECONDS  # So that delayed outputs show too.
+        outputs = {
+            pipe: [self._body(pipe, envelope) for envelope in self.store.peek(pipe)]
+            for pipe in sorted({*self._plan.pipes, *self.store.pipes()} - set(self._callers))
+        }
+        dead = [
+            DeadLetter(pipe, self._body(pipe, d.envelope), d.error, d.traceback, d.attempts)
+            for pipe in self._callers
+            for d in self.store.dead_letters(pipe)
+        ]
+        return Result(outputs, dead)
+
+    def _body(self, pipe: str, envelope: Envelope) -> Any:
+        format = self._plan.pipes.get(pipe, PipeOptions()).format
+        decoder = self._plan.bodies.loaded.decoder(pipe, format)
+        try:
+            return decoder(envelope.body, envelope.content_type, envelope.hint)
+        except BodyError:
+            return decode(envelope.body, envelope.content_type, format, envelope.hint)
+
+    def _exchange(self) -> Reply:
+        round = self._round
+        round.claims = [Claim(p, c.hop.spec.batch or _CLAIM) for p, c in self._callers.items()]
+        self._round = Round(lease=round.lease, number=round.number + 1)
+        return self.store.exchange(round)
+
+    def _handle(self, caller: Caller, claimed: list[Delivery], now: float) -> None:
+        spec = caller.hop.spec
+        settlement = self._round.settled[spec.pipe] = Settlement()
+        fresh = []
+        for delivery in claimed:
+            if death := expired(delivery, now):
+                settlement.dead.append(death)
+            else:
+                fresh.append(delivery)
+        together = [d for d in fresh if spec.batch and not d.alone]
+        calls = [[d] for d in fresh if d.alone or not spec.batch] + [together] * bool(together)
+        for deliveries, outcomes in zip(calls, caller.call_all(calls), strict=True):
+            for delivery, outcome in zip(deliveries, outcomes, strict=True):
+                self._settle(spec, delivery, outcome, settlement)
+
+    def _settle(
+        self, spec: FilterSpec, delivery: Delivery, outcome: Outcome, settlement: Settlement
+    ) -> None:
+        if outcome.failure is None:
+            settlement.done.append(delivery)
+            self._round.outputs += outcome.outputs
+        elif isinstance(fate := after_failure(spec, delivery, outcome.failure), Death):
+            settlement.dead.append(fate)
+        else:
+            settlement.put_back.append(fate)
+            self._defers[delivery.envelope.id] += outcome.failure.verdict is Verdict.DEFER
+            if self._defers[delivery.envelope.id] > _MAX_DEFERS:
+                raise DutoError(
+                    f"{spec.name} deferred one message {_MAX_DEFERS:,} times. No real time passes "
+                    "in a test, so make what it waits for happen."
+                )

@@ -1,0 +1,645 @@
+"""What is particular to PostgreSQL."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import psycopg
+import pytest
+from psycopg.rows import dict_row
+
+import duto
+from duto.brokers import open_broker
+from duto.brokers.stores.postgres import session, vacuum
+from duto.errors import BrokerError, BrokerUnavailable, DutoError, UsageError
+from duto.model.envelope import MIB, Membership
+from duto.model.records import Claim, Depth, Entry, Parcel, Settlement
+from tests.brokers.conformance.holder import Holder, depth, message, texts
+from tests.brokers.conformance.test_races import race, until
+from tests.project import Project, eventually
+from tests.servers.postgres import PASSWORD, PgBouncer, Postgres
+
+
+@pytest.fixture
+def server(servers):
+    return servers.shared("postgres")
+
+
+@pytest.fixture
+def url(server):
+    return server.new_url()
+
+
+@pytest.fixture
+def schema(url):
+    return url.partition("namespace=")[2]
+
+
+@pytest.fixture
+def application(server):
+    """Opens connections as a user's own program does."""
+    with ExitStack() as opened:
+        yield lambda url=None, **options: opened.enter_context(
+            closing(psycopg.connect(url or server.url(), **options))
+        )
+
+
+@pytest.fixture
+def background():
+    pool = ThreadPoolExecutor()
+    yield pool.submit
+    pool.shutdown(wait=False)
+
+
+def new_database(server, options=""):
+    name = f"db_{uuid.uuid4().hex}"
+    server.sql(f"CREATE DATABASE {name} TEMPLATE template0 {options}")
+    return name
+
+
+def someone_waits_for_a_lock(server):
+    return server.sql("SELECT FROM pg_locks WHERE NOT granted")
+
+
+# Addresses and set-up
+
+
+@pytest.mark.parametrize(
+    ("faulty", "said"),
+    [
+        ("duto:wr0ng-word@{host}/postgres", "user and password"),
+        ("duto@{host}/postgres?password=wr0ng-word", "user and password"),
+        ("duto@{host}/postgres", "user and password"),
+        ("duto:{password}@{host}/absent", "Create the database"),
+        ("duto:{password}@{host}/postgres?colour=red", 'unknown option "colour"'),
+        ("duto:{password}@{host}/postgres?sslmode=maybe", "Correct the URL's options"),
+        ("duto:{password}@{host}/postgres?connect_timeout=soon", "Correct the URL's options"),
+        ("duto:{password}@{host}/postgres?sslmode=require", "Check sslmode"),
+        ("duto:{password}@{host}/postgres?namespace=a;b", "cannot name a schema"),
+        ("duto:wr0ng-word%zz@{host}/postgres", "not a well-formed URL"),
+        ("duto:a@wr0ng-word@{host}/postgres", "%40"),
+        ("duto:a/wr0ng-word@{host}/postgres", "%2F"),
+    ],
+)
+def test_a_faulty_url_gives_a_remedy_and_no_password(server, connect, faulty, said):
+    faulty = "postgres://" + faulty.format(host=f"127.0.0.1:{server.port}", password=PASSWORD)
+    with pytest.raises(UsageError, match=said) as raised:
+        connect(faulty).pipes()
+    shown = "".join(traceback.format_exception(raised.value))
+    assert "wr0ng-word" not in shown and PASSWORD not in shown
+    assert "\n" not in str(raised.value)
+
+
+def test_only_create_makes_a_store(server, connect, schema):
+    with pytest.raises(UsageError, match="no Duto store"):
+        connect(create=False).pipes()
+    assert server.sql("SELECT FROM pg_namespace WHERE nspname = %s", schema) == []
+
+
+@pytest.mark.parametrize("schema_exists", [False, True])
+def test_clients_that_race_to_set_up_share_one_store(
+    server, schema, broker, connect, schema_exists
+):
+    if schema_exists:
+        server.sql(f"CREATE SCHEMA {schema}")
+    clients = [connect() for _ in range(8)]
+    race(*[lambda n=n: clients[n].send([message(n)]) for n in range(8)])
+    assert sorted(texts(broker.peek("in"))) == list("01234567")
+
+
+def test_a_newer_format_is_refused(server, broker, connect, schema):
+    broker.pipes()
+    server.sql(f"INSERT INTO {schema}.duto_format VALUES (99)")
+    with pytest.raises(UsageError, match=r"newer Duto \(format 99"):
+        connect().pipes()
+
+
+def test_a_schema_with_other_tables_is_left_alone(server, broker, schema):
+    server.sql(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.messages (text text)")
+    with pytest.raises(UsageError, match="not Duto's"):
+        broker.pipes()
+
+
+def test_a_database_that_cannot_hold_every_text_is_refused(server, connect):
+    with pytest.raises(UsageError, match="LATIN1"):
+        connect(server.url(new_database(server, "ENCODING 'LATIN1'"))).pipes()
+
+
+def test_a_user_needs_no_more_than_a_schema_of_its_own(server, connect):
+    name = f"Plain-{uuid.uuid4().hex}"
+    server.sql(f"""CREATE USER "{name}" PASSWORD 'p@ss/word'""")
+    broker = connect(f"{server.url(user=name, password='p%40ss%2Fword')}?namespace={name}")
+    with pytest.raises(UsageError, match="CREATE on the database"):
+        broker.pipes()
+    server.sql(f'CREATE SCHEMA "{name}" AUTHORIZATION "{name}"')
+    assert texts(Holder(broker).claim(outputs=[message("a")])) == ["a"]
+
+
+def test_a_dump_restores_to_a_working_store(server, schema, broker, connect, application):
+    broker.send([message("in flight"), message("waiting", dedupe="d")])
+    Holder(connect(), seconds=0.01).claim(1)
+    copy = server.url(new_database(server))
+    dump = subprocess.check_output([server.tool("pg_dump"), "-Fc", "-n", schema, server.url()])
+    subprocess.run([server.tool("pg_restore"), "-d", copy], input=dump, check=True)
+    restored = connect(f"{copy}?namespace={schema}", create=False)
+    caller = application(copy, autocommit=True)
+    restored.send_within(caller, [message("twin", dedupe="d"), message("new")])
+    assert texts(Holder(restored).gather(3, recover=True)) == ["in flight", "waiting", "new"]
+    assert depth(restored) == Depth(in_flight=3)
+
+
+def test_tls_and_warnings_follow_the_server(own_servers, connect, tmp_path):
+    for name in ("server", "stranger"):
+        subprocess.run(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
+            f"-addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt".split(),
+            cwd=tmp_path,
+            check=True,
+            capture_output=True,
+        )
+    server = own_servers.start(Postgres)
+    assert connect(server.url()).warnings() == []
+    server.stop()
+    server.settings |= {
+        "ssl": "on",
+        "ssl_key_file": server.write("key", (tmp_path / "server.key").read_text()),
+        "ssl_cert_file": server.write("crt", (tmp_path / "server.crt").read_text()),
+        "fsync": "off",
+    }
+    server.start()
+    verified = f"{server.new_url()}&sslmode=verify-full&sslrootcert={tmp_path}"
+    runner = Holder(connect(f"{verified}/server.crt"))
+    assert texts(runner.claim(outputs=[message("a")])) == ["a"]
+    connect(f"{verified}/server.crt").send([message("b")])
+    eventually(runner.broker.changed)
+    [warning] = runner.broker.warnings()
+    assert "Set fsync = on" in warning and PASSWORD not in warning
+    with pytest.raises(UsageError, match="certificate verify failed"):
+        connect(f"{verified}/stranger.crt").pipes()
+
+
+# Outages and locks
+
+
+def test_commits_outlive_a_kill_whatever_the_default(own_servers, connect):
+    # With this delay, a commit that did not flush itself would be lost.
+    server = own_servers.start(Postgres, synchronous_commit="off", wal_writer_delay="10s")
+    runner = Holder(connect(server.new_url()))
+    runner.broker.send([message("a"), message("b")])
+    runner.finish(runner.claim(1), [message("c", "out")])
+    server.kill()
+    for _ in range(2):
+        with pytest.raises(BrokerUnavailable) as raised:
+            runner.broker.pipes()
+        assert PASSWORD not in str(raised.value)
+        assert not runner.broker.changed()
+    server.start()
+    assert (texts(runner.claim()), texts(runner.claim(pipe="out"))) == (["b"], ["c"])
+
+
+def test_a_stalled_server_is_given_up_on_and_repeats_apply_once(own_servers, connect, monkeypatch):
+    server = own_servers.start(Postgres)
+    url = server.new_url()
+    sender, runner = connect(url), Holder(connect(url))
+    sender.send([message("a"), message("b")])
+    round = runner.round(
+        settled={"in": Settlement(done=runner.claim(1))},
+        outputs=[message("hopped", "out")],
+        claims=[Claim("in", 5)],
+    )
+    sent = [message("sent", "out")]
+    server.freeze()
+    with monkeypatch.context() as patch:
+        patch.setattr(session, "SILENCE_SECONDS", 0.3)
+        for stalled in (lambda: sender.send(sent), lambda: runner.broker.exchange(round)):
+            with pytest.raises(BrokerUnavailable, match="no answer"):
+                stalled()
+    with pytest.raises(BrokerUnavailable, match="timeout"):
+        connect(f"{url}&connect_timeout=2").pipes()
+    # The abandoned calls are still in the server's sockets, and now race their repeats.
+    server.thaw()
+    assert sender.send(sent) == [sent[0].envelope.id]
+    assert texts(runner.broker.exchange(round).claimed["in"]) == ["b"]
+    assert sorted(texts(sender.peek("out"))) == ["hopped", "sent"]
+
+
+def test_a_repeated_send_gets_the_first_answer_although_all_was_consumed(broker, runner):
+    [first] = broker.send([message("first", dedupe="k")])
+    messages = [message("twin", dedupe="k"), message("fits"), message("does not")]
+    ids = broker.send(messages, 2)
+    runner.finish(runner.claim())
+    assert broker.send(messages, 2) == ids == [first, messages[1].envelope.id]
+    assert depth(broker) == Depth()
+
+
+def test_a_round_that_was_held_up_on_its_way_moves_nothing(broker, runner, connect):
+    late = runner.round(claims=[Claim("in", 5)], outputs=[message("once", "out")])
+    runner.broker.exchange(late)
+    broker.send([message("a")])
+    connect().exchange(late)
+    assert texts(runner.claim(1)) == ["a"]
+    broker.send([message("b")])
+    connect().exchange(late)
+    assert (depth(broker), depth(broker, "out")) == (Depth(ready=1, in_flight=1), Depth(ready=1))
+
+
+def test_a_runner_frozen_in_mid_round_holds_no_lock(server, url, schema, runner, application):
+    runner.broker.set_ordered("in", True)
+    # More than the sockets hold, so that the server cannot finish its answer.
+    runner.broker.send([message("x" * 24 * MIB, key="k")])
+    gate = application()
+    gate.execute(f"LOCK {schema}.leases")
+    claim = (
+        "import sys; from duto.brokers import open_broker; from duto.model.records import *\n"
+        "round = Round(lease=Lease('frozen', 0.1), number=1, claims=[Claim('in', 1)])\n"
+        "open_broker(sys.argv[1]).exchange(round)"
+    )
+    with subprocess.Popen([sys.executable, "-c", claim, url]) as frozen:
+        try:
+            eventually(lambda: someone_waits_for_a_lock(server))
+            frozen.send_signal(signal.SIGSTOP)
+            gate.rollback()
+            stuck = "SELECT FROM pg_stat_activity WHERE wait_event = 'ClientWrite'"
+            eventually(lambda: server.sql(stuck))
+            assert runner.gather(1, recover=True)[0].strikes == 1
+        finally:
+            frozen.kill()
+
+
+def test_recovery_passes_over_a_commit_in_progress(
+    server, schema, broker, runner, connect, application, background
+):
+    broker.send([message("a")])
+    late = Holder(connect(), seconds=0.01)
+    claimed = late.claim()
+    time.sleep(0.05)
+    gate = application()
+    gate.execute(f"LOCK {schema}.journals")
+    commit = background(
+        late.exchange,
+        settled={"in": Settlement(done=claimed)},
+        outputs=[message("b", "out")],
+        entries=[Entry("history", b"entry", 60, 100)],
+    )
+    eventually(lambda: someone_waits_for_a_lock(server))
+    assert runner.claim(recover=True) == []
+    gate.rollback()
+    commit.result()
+    assert (depth(broker), depth(broker, "out")) == (Depth(), Depth(ready=1))
+
+
+def fail_once(server, schema, action):
+    """Have the server do this at the next message that is added."""
+    server.sql(f"""
+        CREATE SEQUENCE {schema}.tries;
+        CREATE FUNCTION {schema}.fail() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF nextval('{schema}.tries') = 1 THEN {action}; END IF;
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER fail BEFORE INSERT ON {schema}.messages
+            FOR EACH ROW EXECUTE FUNCTION {schema}.fail()
+    """)
+
+
+@pytest.mark.parametrize(
+    ("state", "text", "said"),
+    [
+        ("25P04", "too long", "raise transaction_timeout"),
+        ("57014", "too long", "raise statement_timeout"),
+        ("25P03", "idle", "idle"),
+        ("57P05", "idle", "idle"),
+        ("55P03", "locked", "locked"),
+        ("55006", "in use", "in use"),
+        ("72000", "snapshot too old", "too old"),
+        ("53100", "no space", "Free space"),
+        ("54000", "database is not accepting commands to avoid wraparound", "wraparound"),
+        ("54000", "too many notifications in the NOTIFY queue", "NOTIFY"),
+    ],
+)
+def test_a_fault_that_can_pass_is_waited_out(server, schema, broker, state, text, said):
+    broker.pipes()
+    fail_once(server, schema, f"RAISE '{text}' USING ERRCODE = '{state}'")
+    messages = [message("a")]
+    with pytest.raises(BrokerUnavailable, match=said):
+        broker.send(messages)
+    broker.send(messages)
+    assert texts(broker.peek("in")) == ["a"]
+
+
+def test_a_runner_outlives_a_transaction_timeout(server, url, schema, tmp_path):
+    action = "RAISE 'too long' USING ERRCODE = '25P04'"
+    if server.sql("SELECT FROM pg_settings WHERE name = 'transaction_timeout'"):
+        url, action = f"{url}&options=-ctransaction_timeout%3D3s", "PERFORM pg_sleep(10)"
+    with Project(tmp_path, url) as project:
+        project.write("app.filter('in', to='out', attempts=1)(lambda text: text)")
+        project.send("in", ["a"])
+        fail_once(server, schema, action)
+        assert "raise transaction_timeout" in project.drain().stderr
+        assert project.bodies("out") == ["a"]
+
+
+def test_a_healthy_connection_sends_to_a_new_pipe_after_a_restart(own_servers, application):
+    server = own_servers.start(Postgres)
+    app = duto.Pipeline(url=server.new_url())
+    old, new = app.pipe("old", capacity=5), app.pipe("new", capacity=5)
+    before = application(server.url(), autocommit=True)
+    old.send("a", connection=before)
+    server.stop()
+    server.start()
+    new.send("b", connection=application(server.url(), autocommit=True))
+    with pytest.raises(BrokerError, match="Connect again"):
+        old.send("c", connection=before)
+    assert [m.body for m in old.peek() + new.peek()] == ["a", "b"]
+
+
+def test_a_deadlock_is_retried(server, schema, runner, application, background):
+    runner.exchange()
+    other = application()
+    other.execute(f"SET deadlock_timeout = '1min'; LOCK {schema}.journals")
+    entry = Entry("history", b"entry", 60, 100)
+    commit = background(runner.exchange, outputs=[message("a")], entries=[entry])
+    eventually(lambda: someone_waits_for_a_lock(server))
+    other.execute(f"SELECT FROM {schema}.leases FOR UPDATE")
+    other.rollback()
+    commit.result()
+    assert texts(runner.claim()) == ["a"]
+
+
+def test_racing_senders_keep_to_a_capacity_whatever_the_default_isolation(broker, connect, url):
+    strict = f"{url}&options=-cdefault_transaction_isolation%3Drepeatable%5C%20read"
+    senders = [connect(strict) for _ in range(4)]
+    for capacity in range(1, 20):
+        race(*[lambda s=s, c=capacity: s.send([message("a")], c) for s in senders])
+        assert depth(broker) == Depth(ready=capacity)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_that_drops_the_broker_leaves_its_connection_open(url):
+    broker = open_broker(url)
+    broker.send([message("a")])
+    if (child := os.fork()) == 0:
+        del broker
+        gc.collect()
+        os._exit(0)
+    os.waitpid(child, 0)
+    with closing(broker):
+        assert texts(broker.peek("in")) == ["a"]
+
+
+# Upkeep
+
+
+def test_only_news_of_its_own_pipes_wakes_a_runner(broker, runner):
+    runner.claim(outputs=[message("own")])
+    broker.send([message("a", "elsewhere")])
+    time.sleep(0.2)
+    assert not runner.broker.changed()
+    broker.send([message("b")])
+    eventually(runner.broker.changed)
+
+
+def test_a_busy_runner_clears_its_dead_rows(server, schema, runner):
+    many = [message(n) for n in range(vacuum.CLAIMS_BETWEEN)]
+    runner.claim(len(many), outputs=many)
+    count = "SELECT vacuum_count FROM pg_stat_user_tables WHERE relid = %s::regclass"
+    eventually(lambda: server.sql(count, f"{schema}.messages") == [(1,)])
+
+
+def test_a_hop_reads_no_backlog_whatever_the_statistics_say(server, schema, broker, connect):
+    def rows_read(inserted):
+        # A backend reports its counts as it ends, and before version 15 they show a moment later.
+        backends = "SELECT FROM pg_stat_activity WHERE application_name = %s"
+        eventually(lambda: not server.sql(backends, schema))
+        inserts = "SELECT n_tup_ins FROM pg_stat_user_tables WHERE relid = %s::regclass"
+        eventually(lambda: server.sql(inserts, f"{schema}.messages") == [(inserted,)])
+        return server.sql(
+            "SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes "
+            "WHERE relid = t.relid) FROM pg_stat_user_tables AS t WHERE relid = %s::regclass",
+            f"{schema}.messages",
+        )[0][0]
+
+    runner = Holder(connect(f"{server.url()}?namespace={schema}&application_name={schema}"))
+    runner.broker.set_ordered("in", True)
+    server.sql(f"VACUUM ANALYZE {schema}.messages")
+    runner.broker.send([message("late", delay=600.0) for _ in range(3000)])
+    runner.broker.send([message(n, key="k") for n in range(3000)])
+    runner.broker.close()
+    before = rows_read(6000)
+    for n in range(5):
+        [claimed] = runner.claim(watch={"in": 5}, recover=True)
+        runner.finish([claimed], [message("more", key="k", dedupe=str(n))])
+    runner.exchange(last=True)
+    runner.broker.close()
+    assert 0 < rows_read(6005) - before < 1000
+
+
+def test_finished_and_discarded_groups_leave_no_rows(server, schema, broker, runner):
+    outputs = []
+    for group in ("finished", "discarded"):
+        member = [Membership("join", group, b"\0")]
+        outputs += [message(group, "join", id=group, original="root")]
+        outputs += [message("part", "join", groups=member)]
+    broker.forward([Parcel("far", "1", [*outputs, message("lost", groups=member)])])
+    [call] = runner.claim(pipe="join")
+    runner.finish([call], pipe="join")
+    broker.purge("in", None)
+    for table in ("messages", "groups", "parts"):
+        assert server.sql(f"SELECT FROM {schema}.{table}") == []
+
+
+def test_an_expired_dedupe_key_is_free_again_and_is_cleared(server, schema, broker):
+    broker.send([message("a", dedupe="a"), message("b", dedupe="b")])
+    server.sql(f"UPDATE {schema}.seen SET expires_at = expires_at - 24 * 3600")
+    broker.send([message("a again", dedupe="a")])
+    assert texts(broker.peek("in")) == ["a", "b", "a again"]
+    assert server.sql(f"SELECT key FROM {schema}.seen WHERE scope = 'in'") == [("a",)]
+
+
+# Sending inside the caller's transaction
+
+
+def test_a_send_commits_and_rolls_back_with_its_caller(broker, runner, application):
+    caller = application(
+        row_factory=dict_row, cursor_factory=psycopg.ClientCursor, client_encoding="LATIN1"
+    )
+    caller.execute("SET search_path = pg_catalog")
+    caller.commit()
+    broker.send_within(caller, [message("undone", key="鍵", dedupe="鍵"), message("undone")])
+    caller.rollback()
+    ids = broker.send_within(caller, [message("a", key="鍵", dedupe="鍵"), message("b")])
+    broker.send_within(caller, [message("late", key="鍵", delay=600.0)])
+    assert caller.execute("SHOW search_path").fetchone() == {"search_path": "pg_catalog"}
+    assert runner.claim() == []
+    caller.commit()
+    eventually(runner.broker.changed)
+    assert [(d.envelope.id, d.envelope.key) for d in runner.claim()] == [
+        (ids[0], "鍵"),
+        (ids[1], None),
+    ]
+    assert depth(broker) == Depth(delayed=1, in_flight=2)
+
+
+def test_an_open_transaction_stalls_nobody_and_its_late_rows_run(broker, runner, application):
+    caller = application()
+    slow = [message("plain"), message("k slow", key="k"), message("twin", key="j", dedupe="d")]
+    broker.send_within(caller, [*slow, message("j next", key="j")])
+    broker.set_ordered("in", True)
+    broker.send([message("k first", key="k")], 10)
+    first, winner = runner.claim(outputs=[message("winner", dedupe="d")])
+    runner.finish([winner])
+    caller.commit()
+    assert texts(runner.claim()) == ["plain", "j next"]
+    runner.put_back(first)
+    assert texts(runner.claim()) == ["k first"]
+    runner.finish([first])
+    assert texts(runner.claim()) == ["k slow"]
+
+
+def test_a_committed_send_comes_before_later_ones(broker, runner, application):
+    broker.set_ordered("in", True)
+    [id] = broker.send_within(application(autocommit=True), [message("1", key="k", dedupe="d")])
+    assert broker.send([message("twin", dedupe="d"), message("2", key="k")])[0] == id
+    assert broker.send([message("no room")], 2) == []
+    assert texts(broker.peek("in")) == ["1", "2"]
+    assert texts(runner.claim()) == ["1"]
+
+
+def test_callers_with_one_dedupe_key_get_one_id(server, broker, connect, application, background):
+    [stored] = broker.send([message("stored", dedupe="old")])
+    one, other = application(), application()
+    ids = broker.send_within(one, [message(key, dedupe=key) for key in ("new", "new", "old")])
+    assert ids == [ids[0], ids[0], stored]
+    waiting = background(connect().send_within, other, [message("twin", dedupe="new")])
+    eventually(lambda: someone_waits_for_a_lock(server))
+    one.commit()
+    assert waiting.result() == [ids[0]]
+    other.commit()
+    assert texts(broker.peek("in")) == ["stored", "new"]
+    assert broker.purge("in", [ids[0]]) == 1
+    assert broker.send_within(one, [message("again", dedupe="new")]) != [ids[0]]
+
+
+def test_a_caller_whose_snapshot_is_older_than_the_store_can_send(broker, runner, application):
+    caller = application()
+    caller.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+    caller.execute("SELECT")
+    broker.send_within(caller, [message("a", key="k", dedupe="d")])
+    caller.commit()
+    assert texts(runner.claim()) == ["a"]
+
+
+def test_callers_that_race_runners_keep_each_key_in_order(broker, connect, application):
+    broker.set_ordered("in", True)
+    finished = {key: [] for key in "abc"}
+
+    def send(key):
+        sender, caller = connect(), application()
+        for n in range(40):
+            if n % 3:
+                sender.send_within(caller, [message(n, key=key, dedupe=f"{key} {n}")])
+                caller.commit()
+            else:
+                sender.send([message(n, key=key)])
+
+    def work():
+        runner = Holder(connect())
+        for _ in until(lambda: all(len(done) >= 40 for done in finished.values())):
+            for delivery in runner.claim():
+                finished[delivery.envelope.key].append(int(delivery.envelope.body))
+                runner.finish([delivery])
+
+    race(*[lambda key=key: send(key) for key in finished], work, work)
+    assert list(finished.values()) == [list(range(40))] * 3
+
+
+def test_a_caller_of_another_user_is_told_the_grants_it_needs(server, schema, broker, application):
+    user = f"shop_{uuid.uuid4().hex}"
+    server.sql(f"CREATE USER {user} PASSWORD '{PASSWORD}'")
+    caller = application(server.url(user=user), autocommit=True)
+    sent = [message("a", key="k", dedupe="d")]
+    for grant in (
+        f"USAGE ON SCHEMA {schema}",
+        f"SELECT, INSERT ON {schema}.messages",
+        f"SELECT ON {schema}.seen",
+    ):
+        with pytest.raises(UsageError, match="needs USAGE on the schema"):
+            broker.send_within(caller, sent)
+        server.sql(f"GRANT {grant} TO {user}")
+    broker.send_within(caller, sent)
+    assert texts(broker.peek("in")) == ["a"]
+
+
+def test_a_connection_that_cannot_serve_is_refused(server, broker, connect, schema, application):
+    with pytest.raises(UsageError, match=r"psycopg\.Connection"):
+        broker.send_within(object(), [message("a")])
+    elsewhere = server.url(new_database(server))
+    with pytest.raises(UsageError, match="not connected to the database"):
+        broker.send_within(application(elsewhere), [message("a")])
+    connect(f"{elsewhere}?namespace={schema}").pipes()
+    with pytest.raises(UsageError, match="not connected to the database"):
+        broker.send_within(application(elsewhere), [message("a")])
+    ended = application()
+    ended.close()
+    with pytest.raises(DutoError) as raised:
+        broker.send_within(ended, [message("a")])
+    # Unavailable would invite a repeat, but the transaction is gone.
+    assert type(raised.value) is BrokerError
+
+
+# Behind a pooler
+
+
+def test_nothing_is_left_on_a_poolers_connections(server, own_servers, connect, application):
+    bouncer = own_servers.start(PgBouncer, server=server)
+    runner = Holder(connect(bouncer.new_url()))
+    for n in range(10):
+        runner.finish(runner.claim(outputs=[message(n)]), [message(n, "out")])
+    assert depth(runner.broker, "out") == Depth(ready=10)
+    # Each open transaction takes another of the pool's connections.
+    for _ in range(bouncer.pool_size):
+        left = application(bouncer.url()).execute(
+            "SELECT name FROM pg_settings WHERE source = 'session' "
+            "AND name NOT IN ('application_name', 'client_encoding') "
+            "UNION ALL SELECT pg_listening_channels() "
+            "UNION ALL SELECT name FROM pg_prepared_statements "
+            "UNION ALL SELECT locktype FROM pg_locks "
+            "WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
+        )
+        assert left.fetchall() == []
+
+
+def test_runners_work_through_pgbouncer_in_transaction_mode(server, own_servers, tmp_path):
+    bouncer = own_servers.start(PgBouncer, server=server)
+    with Project(tmp_path, bouncer.new_url()) as project:
+        project.write("""
+            @app.filter("texts", to="words", workers=1)
+            def split(text: str):
+                yield from text.split()
+
+            @app.filter("words", to="loud", workers=1, ordered=True)
+            def shout(word: str) -> str:
+                return word.upper()
+
+            @app.join("loud", of="texts", to="done", workers=1)
+            def glue(words: list[str]) -> str:
+                return " ".join(words)
+        """)
+        runners = [project.start() for _ in range(2)]
+        project.send("texts", [f"text number {n}" for n in range(30)])
+        eventually(lambda: len(project.bodies("done")) >= 30)
+        # The runners are idle by now, and hear of this only by polling.
+        with psycopg.connect(bouncer.url()) as caller:
+            project.app.pipe("texts").send("in a transaction", key="k", connection=caller)
+        eventually(lambda: len(project.bodies("done")) >= 31)
+        for runner in runners:
+            runner.stop()
+        expected = ["IN A TRANSACTION", *(f"TEXT NUMBER {n}" for n in range(30))]
+        assert sorted(project.bodies("done")) == sorted(expected)
+    assert "WARNING" not in bouncer.log
