@@ -45,6 +45,14 @@ class LeaseLost(BrokerError):
     """The lease ran out and its messages were handed on, so nothing was committed."""
 
 
+class Conflict(BrokerError):
+    """These named values were not at the versions expected, so nothing was committed."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(f"Another client changed {', '.join(names)} first.")
+        self.names = names
+
+
 class Reject(Exception):
     """Raise in a filter to make its message a dead letter at once."""
 

@@ -6,7 +6,7 @@ library's own exception out, or puts a password in its text.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import ClassVar
 
@@ -15,14 +15,23 @@ from duto.model.envelope import MAX_BODY_BYTES, Envelope, Outgoing
 from duto.model.records import (
     DeadLetter,
     Depth,
+    ForwardedHop,
     OpenGroups,
-    Parcel,
     Reply,
     Round,
     Space,
     Tally,
+    Value,
+    Write,
 )
 
+FORMAT = 2
+"""The format of the stores that this version creates, and that its runners need."""
+OLDEST_WRITER = 2
+"""The oldest format whose clients may still use a store of `FORMAT`."""
+
+RESEND_SECONDS = 120
+"""How long a store remembers a send, in case its answer was lost and it is repeated."""
 DEDUPE_SECONDS = 24 * 3600
 RECEIPT_SECONDS = 7 * 24 * 3600
 RATE_BURST_SECONDS = 0.05
@@ -63,7 +72,8 @@ class Queue(ABC):
 
         With a `capacity`, add only the leading ones that fit. A duplicate needs no room, stores
         nothing and gives the first's id. Stamps each `envelope.sent_at`. After `BrokerUnavailable`
-        the caller repeats the same call, which a store then applies only once.
+        the caller repeats the same call, which a store then answers as before and applies only
+        once, for `RESEND_SECONDS`. A call that took nothing is not remembered.
         """
 
     def send_within(self, connection: object, messages: Sequence[Outgoing]) -> list[str]:
@@ -73,15 +83,15 @@ class Queue(ABC):
             "Leave it out, or change the URL."
         )
 
-    def forward(self, parcels: Sequence[Parcel]) -> None:
+    def forward(self, hops: Sequence[ForwardedHop]) -> None:
         """Durably add the outputs of hops from another broker, whatever the capacity.
 
         A store keeps a receipt for `RECEIPT_SECONDS` in the same commit, and drops a repeated
-        parcel whole.
+        hop whole.
         """
         by_pipe: dict[str, list[Outgoing]] = {}
-        for parcel in parcels:
-            for output in parcel.outputs:
+        for hop in hops:
+            for output in hop.outputs:
                 by_pipe.setdefault(output.pipe, []).append(output)
         for outputs in by_pipe.values():
             self.send(outputs)
@@ -93,8 +103,9 @@ class Queue(ABC):
         - `LeaseLost` means that the lease's messages were handed on and nothing was committed.
           An expired lease that nobody has recovered still commits.
         - After `BrokerUnavailable` the caller repeats the same round. If the first had committed,
-          the repeat applies nothing twice, and no claim of the first is stranded. Only the repeat
-          of a `last` round cannot tell, and may raise `LeaseLost` although it committed.
+          the repeat applies nothing twice, and a store gives the same claims again. Only the
+          repeat of a `last` round cannot tell, and may raise `LeaseLost` although it committed.
+        - `Conflict` means that nothing was committed, and the round's number is still unused.
         - Recovery takes a lease's messages back all at once, and adds a strike to those of a
           runner. A runner gets a message with strikes as the only one of its claim.
         - A message that is put back keeps its id and its place in the order of arrival.
@@ -129,11 +140,27 @@ class Queue(ABC):
 
     @abstractmethod
     def retry_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
-        """Queue those dead letters again, or all, with fresh attempts and no `ttl`."""
+        """Queue those dead letters again, or all, with fresh attempts and no `ttl`.
+
+        The messages held behind each lose their `ttl` too, or they would die one after another.
+        """
 
     @abstractmethod
     def delete_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
         """Remove those dead letters, or all. Returns how many."""
+
+    def values(self, prefixes: Sequence[str]) -> dict[str, Value]:
+        """The named values whose names start with any of these. A plain queue may keep none."""
+        found = self.records().items()
+        return {name: Value(data) for name, data in found if name.startswith(tuple(prefixes))}
+
+    def write(self, writes: Sequence[Write]) -> None:
+        """Change named values in one commit, or raise `Conflict`.
+
+        A plain queue, or a store in format 1, takes only `data` and `delete`, and gives only data.
+        A repeat is applied again: a write that must happen once belongs in a round.
+        """
+        self.write_records({write.name: write.data for write in writes})
 
     def records(self) -> dict[str, bytes]:
         """Every record, by name. There are a few for each pipe; a plain queue may keep none."""
@@ -164,29 +191,48 @@ class Queue(ABC):
 class Store(Queue):
     """A queue that also keeps keys, groups, totals and journals, inside the same commits.
 
+    `tests/brokers/model/store.py` is the definition, and a state machine holds each store to it.
+
     **Dedupe.** A message whose `dedupe` was added to its pipe within `DEDUPE_SECONDS` is not
     stored. Purging or deleting the first releases the key.
 
     **Order.** In an ordered pipe only the oldest message of each key can be claimed. It holds the
-    key in every state, dead included, until it is done, purged or deleted.
+    key in every state, dead included, until it is done, purged or deleted. Turning order on leaves
+    messages in flight where they are; one that comes back, in whatever way, waits for its turn.
 
     **Groups.** A group counts the queued messages that name it in `envelope.groups`.
 
     - Adding a message with `envelope.original` opens the group that has its id. The message
-      waits, in no depth, and counts in the groups that it names. It precedes its parts.
+      waits, in no depth, and counts in the groups that it names. It precedes its parts. If
+      the group is already open, the first message stays and this repeat of it is not stored.
     - Adding a message to the pipe `join` of its membership parks it as a part, uncounted; it has
       no other membership. If that group is gone, it is queued like any message.
     - A hop that is done uncounts its input. At the end of a commit, the waiting message of each
       group that counts none is queued. It is claimed with its parts, which go when it goes.
     - Purging, deleting or receiving a member discards its groups, with their parts and waiting
       messages, and in turn the groups that those name. Purging all of a join's pipe does too.
+
+    **Formats.** A store records its format, and the oldest format whose clients may use it. Every
+    call checks both. Only `upgrade` changes them; until then, calls work in the older format.
     """
 
     features = frozenset(Feature)
 
-    @abstractmethod
+    def format(self) -> int:
+        """The format that the store is in now."""
+        return FORMAT
+
+    def upgrade(self, progress: Callable[[int, int], None]) -> bool:
+        """Bring the store to `FORMAT`, atomically or so that a repeat resumes.
+
+        False, with nothing changed, if it is in an older format and a runner's lease is live.
+        `progress` is told now and then how many messages are done, and of about how many.
+        """
+        return True
+
     def pipes(self) -> list[str]:
         """Every pipe that was ever sent to or claimed from."""
+        return sorted(self.tallies())
 
     @abstractmethod
     def set_ordered(self, pipe: str, ordered: bool) -> None:
@@ -198,7 +244,7 @@ class Store(Queue):
 
     @abstractmethod
     def tallies(self) -> dict[str, Tally]:
-        """Totals by pipe."""
+        """Totals for every pipe."""
 
     @abstractmethod
     def runners(self) -> dict[str, bytes]:
@@ -207,3 +253,11 @@ class Store(Queue):
     @abstractmethod
     def journal(self, name: str) -> Iterator[bytes]:
         """A journal's entries, newest first, read a page at a time."""
+
+
+def refuse_if_newer(store: str, version: int, oldest_writer: int) -> None:
+    if oldest_writer > FORMAT:
+        raise UsageError(
+            f"{store} was written by a newer Duto (format {version}; this one reads up to "
+            f"{FORMAT}). Upgrade Duto to open it."
+        )

@@ -10,6 +10,7 @@ from duto.brokers import redact
 from duto.brokers.interface import Queue, Store
 from duto.errors import UsageError
 from duto.model.plan import FilterSpec, PipeOptions, Plan
+from duto.model.records import Write
 from duto.model.text import did_you_mean, listed
 from duto.model.topology import Topology
 
@@ -34,11 +35,11 @@ class RunnerNote(Struct):
 
 
 class Catalog:
-    """One reading of the records. Each is JSON under `KIND/PIPE`; fields are only ever added."""
+    """One reading. Each is JSON, in the named value `KIND/PIPE`; fields are only ever added."""
 
     def __init__(self, broker: Queue) -> None:
         self._broker = broker
-        self._records = broker.records()
+        self._values = broker.values(["filter/", "pipe/", "paused/", "scaled/"])
         self.filters = self._read("filter", RecordedFilter)
         self.pipes = self._read("pipe", PipeOptions)
         self.paused = set(self._read("paused", bool))
@@ -46,8 +47,8 @@ class Catalog:
 
     def _read(self, kind: str, type: type[T]) -> dict[str, T]:
         return {
-            name.removeprefix(f"{kind}/"): msgspec.json.decode(value, type=type)
-            for name, value in self._records.items()
+            name.removeprefix(f"{kind}/"): msgspec.json.decode(value.data, type=type)
+            for name, value in self._values.items()
             if name.startswith(f"{kind}/")
         }
 
@@ -105,8 +106,11 @@ class Catalog:
         self._write(changes)
 
     def _write(self, changes: dict[str, object]) -> None:
-        self._broker.write_records(
-            {name: None if v is None else msgspec.json.encode(v) for name, v in changes.items()}
+        self._broker.write(
+            [
+                Write(name, delete=True) if new is None else Write(name, msgspec.json.encode(new))
+                for name, new in changes.items()
+            ]
         )
 
 

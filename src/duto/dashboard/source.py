@@ -117,4 +117,4 @@ class Source:
 
 def _probe(broker: Queue) -> object:
     # A plain queue may keep no records, and then asks its server nothing for them.
-    return broker.records() if isinstance(broker, Store) else broker.depths(["duto-healthz"])
+    return broker.tallies() if isinstance(broker, Store) else broker.depths(["duto-healthz"])

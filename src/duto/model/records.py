@@ -7,7 +7,10 @@ from msgspec import Struct, field
 from duto.model.envelope import MIB, Envelope, Outgoing
 
 CLAIM_BYTES = 8 * MIB
-"""A claim or a page of messages ends with the message that takes it past this size."""
+"""A claim or a page of messages ends with the message that takes it past this size.
+
+In a claim, a message that calls a join counts with its parts.
+"""
 MAX_GROWTH = 2
 """A hop that adds over this many times what it removes must wait for a full broker."""
 _OVERHEAD_BYTES = 300
@@ -92,6 +95,28 @@ class Entry(Struct):
     keep_bytes: int
 
 
+class Write(Struct, omit_defaults=True):
+    """A change to a named value. One that is missing or expired starts as `Value()`."""
+
+    name: str
+    data: bytes | None = None
+    """Replaces its data, unless this is None."""
+    add: int = 0
+    """Added to its count."""
+    delete: bool = False
+    keep: float | None = None
+    """Seconds from now until it expires. With None it never does, whatever it was given before."""
+    expect: int | None = None
+    """The version that it had before this commit, or the whole commit is refused."""
+
+
+class Value(Struct):
+    data: bytes = b""
+    count: int = 0
+    version: int = 0
+    """The number of writes since it was last missing."""
+
+
 class Depth(Struct):
     """How many messages a pipe has in each state. Parked parts are in none."""
 
@@ -133,6 +158,8 @@ class Round(Struct, kw_only=True):
     """Stores: added to each pipe's totals."""
     entries: list[Entry] = []
     """Stores: appended to their journals."""
+    writes: list[Write] = []
+    """Stores: applied in order, as by `write`. Their versions are checked before any step."""
     last: bool = False
     """Close the lease, and put back unchanged whatever it still holds."""
 
@@ -156,11 +183,12 @@ class Space(Struct):
     """If little or none is left: the cause and the remedy."""
 
 
-class Parcel(Struct):
+class ForwardedHop(Struct):
     """The outputs of one hop whose input is on another broker."""
 
     source: str
     input_id: str
+    """With `source`, it names the hop's receipt."""
     outputs: list[Outgoing]
 
 

@@ -11,7 +11,7 @@ from duto.model.envelope import Outgoing, pack
 from duto.model.history import Ending
 from duto.model.plan import FilterSpec, Plan
 from duto.model.policy import Failure, Verdict, after_failure
-from duto.model.records import Death, Delivery, Lease, Parcel, PutBack, Tally
+from duto.model.records import Death, Delivery, ForwardedHop, Lease, PutBack, Tally
 from duto.model.text import duration, one_line, printable
 from duto.runner.chronicle import Chronicle
 from duto.runner.headroom import Growth
@@ -102,7 +102,7 @@ class Ledger:
             self._finish(done)
             return
         parcels = [
-            Parcel(self._spec.pipe, delivery.envelope.id, outputs)
+            ForwardedHop(self._spec.pipe, delivery.envelope.id, outputs)
             for delivery, outputs in zip(done, given, strict=True)
         ]
         self.forwarding += len(done)

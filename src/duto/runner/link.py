@@ -16,8 +16,8 @@ from duto.model.records import (
     Delivery,
     Depth,
     Entry,
+    ForwardedHop,
     Lease,
-    Parcel,
     Reply,
     Round,
     Settlement,
@@ -71,7 +71,7 @@ class Link:
         self._lease_seconds = lease_seconds
         self._loads: dict[str, float] = {}
         self._load_changes: Counter[str] = Counter()
-        self._parcels: list[Parcel] = []
+        self._parcels: list[ForwardedHop] = []
         self._after_parcels: list[Callable[[], None]] = []
         self._is_hinted = False
         self._replied_at = 0.0
@@ -111,7 +111,7 @@ class Link:
             self._gathered_bytes += size
             enter()
 
-    def forward(self, parcels: list[Parcel], then: Callable[[], None]) -> None:
+    def forward(self, parcels: list[ForwardedHop], then: Callable[[], None]) -> None:
         self._parcels += parcels
         self._after_parcels.append(then)
 

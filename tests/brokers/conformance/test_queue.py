@@ -7,7 +7,7 @@ import pytest
 
 from duto.brokers.interface import Feature
 from duto.model.envelope import BYTES, Envelope, Outgoing
-from duto.model.records import CLAIM_BYTES, Claim, Depth, Parcel
+from duto.model.records import CLAIM_BYTES, Claim, Depth, ForwardedHop
 from tests.brokers.conformance.holder import Holder, depth, message, settles_at, texts
 from tests.project import eventually
 
@@ -134,7 +134,7 @@ def test_purge_takes_only_the_chosen_waiting_messages(broker, runner):
 
 
 def test_forwarded_outputs_arrive(broker):
-    broker.forward([Parcel("far", "id", [message("a"), message("b", "out")])])
+    broker.forward([ForwardedHop("far", "id", [message("a"), message("b", "out")])])
     assert (texts(broker.peek("in")), texts(broker.peek("out"))) == (["a"], ["b"])
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from duto.errors import LeaseLost
 from duto.model.envelope import Membership
-from duto.model.records import Claim, Depth, Parcel, PutBack, Settlement, Tally
+from duto.model.records import Claim, Depth, ForwardedHop, PutBack, Settlement, Tally
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 from tests.project import PATIENCE
 
@@ -163,7 +163,12 @@ def test_racing_duplicates_store_one(broker, connect):
 def test_racing_repeats_of_a_parcel_store_one(broker, connect):
     brokers = [connect() for _ in range(4)]
     for n in range(15):
-        race(*[lambda b=b, n=n: b.forward([Parcel("far", str(n), [message(n)])]) for b in brokers])
+        race(
+            *[
+                lambda b=b, n=n: b.forward([ForwardedHop("far", str(n), [message(n)])])
+                for b in brokers
+            ]
+        )
     assert texts(broker.peek("in")) == [str(n) for n in range(15)]
 
 

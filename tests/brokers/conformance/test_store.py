@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from duto.model.records import Claim, Depth, Entry, Parcel, Settlement, Tally
+from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement, Tally
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 
 pytestmark = pytest.mark.needs("store")
@@ -65,9 +65,14 @@ def test_purging_or_deleting_releases_a_dedupe_key(broker, runner):
 
 
 def test_a_repeated_parcel_is_dropped_whole(broker):
-    broker.forward([Parcel("far", "1", [message("a")]), Parcel("far", "1", [message("twin")])])
     broker.forward(
-        [Parcel("far", "1", [message("b"), message("c")]), Parcel("near", "1", [message("d")])]
+        [ForwardedHop("far", "1", [message("a")]), ForwardedHop("far", "1", [message("twin")])]
+    )
+    broker.forward(
+        [
+            ForwardedHop("far", "1", [message("b"), message("c")]),
+            ForwardedHop("near", "1", [message("d")]),
+        ]
     )
     assert texts(broker.peek("in")) == ["a", "d"]
 

@@ -20,7 +20,7 @@ from duto.brokers import open_broker
 from duto.brokers.stores.postgres import session, vacuum
 from duto.errors import BrokerError, BrokerUnavailable, DutoError, UsageError
 from duto.model.envelope import MIB, Membership
-from duto.model.records import Claim, Depth, Entry, Parcel, Settlement
+from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 from tests.brokers.conformance.test_races import race, until
 from tests.project import Project, eventually
@@ -446,7 +446,7 @@ def test_finished_and_discarded_groups_leave_no_rows(server, schema, broker, run
         member = [Membership("join", group, b"\0")]
         outputs += [message(group, "join", id=group, original="root")]
         outputs += [message("part", "join", groups=member)]
-    broker.forward([Parcel("far", "1", [*outputs, message("lost", groups=member)])])
+    broker.forward([ForwardedHop("far", "1", [*outputs, message("lost", groups=member)])])
     [call] = runner.claim(pipe="join")
     runner.finish([call], pipe="join")
     broker.purge("in", None)

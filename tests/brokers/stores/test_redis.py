@@ -28,7 +28,7 @@ from duto.model.records import (
     Death,
     Depth,
     Entry,
-    Parcel,
+    ForwardedHop,
     PutBack,
     Settlement,
     Tally,
@@ -310,7 +310,7 @@ def lasting_keys(admin):
 def test_empty_pipes_leave_only_fixed_state(broker, runner, admin):
     broker.set_ordered("in", True)
     broker.send([message(n, delay=600.0 * (n == 3), key="k", dedupe=str(n)) for n in range(4)])
-    broker.forward([Parcel("far", "1", [message("plain"), message("plain")])])
+    broker.forward([ForwardedHop("far", "1", [message("plain"), message("plain")])])
     first, second, _ = runner.claim(note=b"note")
     runner.bury(first)
     runner.put_back(second)

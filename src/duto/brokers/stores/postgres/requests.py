@@ -9,7 +9,7 @@ from msgspec import Struct
 from duto.brokers.stores.ranges import runs
 from duto.errors import BrokerError
 from duto.model.envelope import MIB, Envelope, Outgoing, pack
-from duto.model.records import Parcel, Round, Settlement
+from duto.model.records import ForwardedHop, Round, Settlement
 
 MAX_COMMIT_BYTES = 900 * MIB
 """The server drops a connection that sends it 1 GiB at once."""
@@ -147,7 +147,7 @@ class Request:
         return request
 
     @classmethod
-    def to_forward(cls, parcels: Sequence[Parcel]) -> "Request":
+    def to_forward(cls, parcels: Sequence[ForwardedHop]) -> "Request":
         request = cls()
         receipts: dict[tuple[str, str], dict[str, object]] = {}
         for number, parcel in enumerate(parcels):

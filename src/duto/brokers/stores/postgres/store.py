@@ -21,9 +21,9 @@ from duto.model.records import (
     CLAIM_BYTES,
     DeadLetter,
     Depth,
+    ForwardedHop,
     Group,
     OpenGroups,
-    Parcel,
     Reply,
     Round,
     Tally,
@@ -110,7 +110,7 @@ class PostgresStore(Store):
             self._pipes_created.clear()
         return reply
 
-    def forward(self, parcels: Sequence[Parcel]) -> None:
+    def forward(self, parcels: Sequence[ForwardedHop]) -> None:
         self._commit("forward", Request.to_forward(parcels))
 
     def exchange(self, round: Round) -> Reply:

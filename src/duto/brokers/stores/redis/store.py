@@ -15,7 +15,16 @@ from duto.brokers.stores.redis.listener import Listener
 from duto.brokers.stores.redis.results import Exchanged, Page, Placed, Sent
 from duto.brokers.stores.redis.scripts import Access
 from duto.model.envelope import MIB, Envelope, Outgoing
-from duto.model.records import DeadLetter, Depth, OpenGroups, Parcel, Reply, Round, Space, Tally
+from duto.model.records import (
+    DeadLetter,
+    Depth,
+    ForwardedHop,
+    OpenGroups,
+    Reply,
+    Round,
+    Space,
+    Tally,
+)
 
 JOURNAL_PAGE = 100
 JOURNAL_SHARE = 0.1
@@ -60,7 +69,7 @@ class RedisStore(Store):
             ids[position] = first_id
         return ids[: sent.count]
 
-    def forward(self, parcels: Sequence[Parcel]) -> None:
+    def forward(self, parcels: Sequence[ForwardedHop]) -> None:
         blobs: list[bytes] = []
         request = [
             {

@@ -25,7 +25,16 @@ from duto.brokers.stores.sqlite.queue import (
 from duto.brokers.stores.sqlite.transaction import Transaction
 from duto.errors import UsageError
 from duto.model.envelope import MIB, Envelope, Outgoing
-from duto.model.records import DeadLetter, Depth, OpenGroups, Parcel, Reply, Round, Space, Tally
+from duto.model.records import (
+    DeadLetter,
+    Depth,
+    ForwardedHop,
+    OpenGroups,
+    Reply,
+    Round,
+    Space,
+    Tally,
+)
 from duto.system.clock import wall
 
 PROCESS_CHECK_SECONDS = 0.2
@@ -59,7 +68,7 @@ class SqliteStore(Store):
                 return tx.add(messages)
             return tx.add(messages, capacity - tx.queues.depth(messages[0].pipe, capacity).load)
 
-    def forward(self, parcels: Sequence[Parcel]) -> None:
+    def forward(self, parcels: Sequence[ForwardedHop]) -> None:
         with self._transaction(write=True) as tx:
             tx.forward(parcels)
 

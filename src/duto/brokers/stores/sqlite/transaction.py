@@ -13,7 +13,7 @@ from duto.brokers.stores.sqlite.groups import Groups
 from duto.brokers.stores.sqlite.leases import Leases
 from duto.brokers.stores.sqlite.queue import Queues, Stored
 from duto.model.envelope import Outgoing
-from duto.model.records import Claim, Delivery, Entry, Parcel, Reply, Round, Settlement
+from duto.model.records import Claim, Delivery, Entry, ForwardedHop, Reply, Round, Settlement
 
 
 class Transaction:
@@ -52,7 +52,7 @@ class Transaction:
         self._forget_expired(remembered)
         return ids
 
-    def forward(self, parcels: Sequence[Parcel]) -> None:
+    def forward(self, parcels: Sequence[ForwardedHop]) -> None:
         outputs = []
         for parcel in parcels:
             # No pipe's name has a space, so receipts cannot collide with dedupe keys.

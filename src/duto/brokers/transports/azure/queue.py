@@ -23,7 +23,7 @@ from duto.model.records import (
     Death,
     Delivery,
     Depth,
-    Parcel,
+    ForwardedHop,
     PutBack,
     Reply,
     Round,
@@ -82,7 +82,7 @@ class AzureQueue(Queue):
         self._posted.clear()
         return [message.envelope.id for message in messages]
 
-    def forward(self, parcels: Sequence[Parcel]) -> None:
+    def forward(self, parcels: Sequence[ForwardedHop]) -> None:
         outputs = [output for parcel in parcels for output in parcel.outputs]
         self._holding.each(self._post_output, self._unsent(outputs))
         for output in outputs:

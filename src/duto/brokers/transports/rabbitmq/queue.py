@@ -24,7 +24,7 @@ from duto.brokers.transports.rabbitmq.wire import (
 )
 from duto.errors import BrokerUnavailable, LeaseLost
 from duto.model.envelope import MIB, Envelope, Outgoing
-from duto.model.records import DeadLetter, Depth, Lease, Parcel, Reply, Round
+from duto.model.records import DeadLetter, Depth, ForwardedHop, Lease, Reply, Round
 
 ALARM_SECONDS = 1.0
 RECOUNT_SECONDS = 0.1
@@ -82,7 +82,7 @@ class RabbitQueue(Queue):
             session.unfinished = None
         return [message.envelope.id for message in offered[: len(batch)]]
 
-    def forward(self, parcels: Sequence[Parcel]) -> None:
+    def forward(self, parcels: Sequence[ForwardedHop]) -> None:
         # As one batch, so that a repeat after one pipe stalled does not double the others.
         self.send([output for parcel in parcels for output in parcel.outputs])
 
