@@ -58,6 +58,6 @@ if SHAPE.get("join"):
     app.join("gathered", of="orders", to="joined")(count_parts)
 
 if SHAPE.get("no_history"):
-    from duto.runner.chronicle import Chronicle
+    from duto.runner.history import HistoryWriter
 
-    Chronicle.done = lambda *_: None
+    HistoryWriter.done = lambda *_: None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from duto.blobs import MissingBlob, names_in
 from duto.brokers.interface import Queue
-from duto.brokers.waiting import doze
+from duto.brokers.waiting import wait_for_change
 from duto.codecs import BodyError
 from duto.control.locator import Location
 from duto.errors import DutoError, LeaseLost
@@ -73,8 +73,8 @@ class Receiver:
     def remove(self, deliveries: list[Delivery]) -> None:
         if deliveries:
             self._exchange(settled={self._location.pipe: Settlement(done=deliveries)})
-            if shelf := self._location.shelf:
-                shelf.delete(names_in(deliveries))
+            if blob_store := self._location.blob_store:
+                blob_store.delete(names_in(deliveries))
 
     def renew_until_closed(self) -> None:
         while not self._closed.wait(self._lease.seconds / 5):
@@ -92,7 +92,7 @@ class Receiver:
             with self._lock:
                 if self._broker.changed():
                     return
-                doze(self._broker, quiet_since, until)
+                wait_for_change(self._broker, quiet_since, until)
 
     def _exchange(self, **steps: Any) -> Reply:
         with self._lock:

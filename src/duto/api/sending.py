@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from duto import loading
-from duto.blobs.shelf import RETENTION_SECONDS, Shelf, Writer, age_of
+from duto.blobs.store import RETENTION_SECONDS, BlobStore, Writer, age_of
 from duto.brokers import traits_of
 from duto.brokers.interface import Feature
 from duto.control.locator import Locator
@@ -43,8 +43,8 @@ class Sender:
         self._encode = locator.types.encoder(
             pipe, options.format, self._traits.body_limit(options), locator.is_read_typed(pipe)
         )
-        self._shelf = self._location.shelf
-        self._shelved: dict[str, bytes] = {}
+        self._blob_store = self._location.blob_store
+        self._offloaded: dict[str, bytes] = {}
         self._has_spans = spans.are_wanted()
         self._timeout = math.inf if timeout is None else timeout
         self._connection = connection
@@ -76,8 +76,8 @@ class Sender:
     def offer(self, messages: list[Outgoing]) -> float:
         """Store those that fit and take them off the list. Gives the seconds to wait for room."""
         location = self._location
-        if self._shelf is not None:
-            self._shelve(self._shelf, messages)
+        if self._blob_store is not None:
+            self._offload(self._blob_store, messages)
         if self._connection is None:
             ids = location.call(lambda broker: broker.send(messages, location.options.capacity))
         else:
@@ -86,12 +86,12 @@ class Sender:
         self.sent += len(ids)
         repeats = [m for id, m in zip(ids, messages, strict=False) if id != m.envelope.id]
         self.duplicates += len(repeats)
-        self._unshelve(repeats)
+        self._delete_blobs(repeats)
         del messages[: len(ids)]
         if ids:
             self.last_id, self._full_since = ids[-1], None
         if not messages:
-            self._shelved.clear()
+            self._offloaded.clear()
         return self._pause(messages) if messages else 0.0
 
     def store(self, messages: list[Outgoing]) -> None:
@@ -112,25 +112,25 @@ class Sender:
             error.add_note(f"Sent to {self._location.pipe!r} before this: {self.sent}.")
             raise
 
-    def _shelve(self, shelf: Shelf, messages: list[Outgoing]) -> None:
+    def _offload(self, blob_store: BlobStore, messages: list[Outgoing]) -> None:
         for envelope in (message.envelope for message in messages):
             if envelope.blob is not None and age_of(envelope.blob) > RETENTION_SECONDS / 2:
                 # It has waited so long for room that a sweep may soon take its blob.
-                envelope.body = self._shelved[envelope.id]
-            if len(envelope.body) > shelf.threshold:
-                self._shelved[envelope.id] = envelope.body
-                envelope.body, envelope.blob = b"", shelf.put(envelope.body, Writer.SENDER)
+                envelope.body = self._offloaded[envelope.id]
+            if len(envelope.body) > blob_store.threshold:
+                self._offloaded[envelope.id] = envelope.body
+                envelope.body, envelope.blob = b"", blob_store.put(envelope.body, Writer.SENDER)
 
-    def _unshelve(self, unstored: list[Outgoing]) -> None:
-        if self._shelf is not None:
-            self._shelf.delete(m.envelope.blob for m in unstored if m.envelope.blob)
+    def _delete_blobs(self, unstored: list[Outgoing]) -> None:
+        if self._blob_store is not None:
+            self._blob_store.delete(m.envelope.blob for m in unstored if m.envelope.blob)
 
     def _pause(self, unstored: list[Outgoing]) -> float:
         now = time.monotonic()
         self._full_since = self._full_since or now
         waited = now - self._full_since
         if waited >= self._timeout:
-            self._unshelve(unstored)
+            self._delete_blobs(unstored)
             raise PipeFull(
                 f"Pipe {self._location.pipe!r} is full (capacity "
                 f"{self._location.options.capacity:,}), and no room came in {self._timeout:g} s. "

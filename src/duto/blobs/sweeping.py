@@ -4,16 +4,16 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 
-from duto.blobs.shelf import RETENTION_SECONDS, Shelf, Writer, age_of
+from duto.blobs.store import RETENTION_SECONDS, BlobStore, Writer, age_of
 from duto.brokers.interface import Queue, Store
 
 MESSAGES_READ = 100_000
 """A pipe that holds more is left for later."""
 
 
-def sweep(shelf: Shelf, broker: Queue, pipe: str, committed: Collection[str] = ()) -> None:
+def sweep(blob_store: BlobStore, broker: Queue, pipe: str, committed: Collection[str] = ()) -> None:
     """Delete what no message refers to and no writer can still commit, if that can be proved."""
-    if not (listed := shelf.listing()):
+    if not (listed := blob_store.listing()):
         return
     is_store = isinstance(broker, Store)
     before = _contents(broker, pipe)
@@ -27,7 +27,7 @@ def sweep(shelf: Shelf, broker: Queue, pipe: str, committed: Collection[str] = (
         return
     hops_have_ended = is_store and not any(depth.in_flight for depth in depths.values())
     in_use = {blob for _, blob, _ in present}
-    shelf.delete(
+    blob_store.delete(
         name
         for name, writer in listed.items()
         if name not in in_use
@@ -40,12 +40,12 @@ def sweep(shelf: Shelf, broker: Queue, pipe: str, committed: Collection[str] = (
 
 
 @contextmanager
-def sweeping_after(shelf: Shelf | None, broker: Queue, pipe: str) -> Iterator[None]:
+def sweeping_after(blob_store: BlobStore | None, broker: Queue, pipe: str) -> Iterator[None]:
     """For removals that do not say which messages they took."""
-    committed = {blob for _, blob, _ in _contents(broker, pipe) if blob} if shelf else set()
+    committed = {blob for _, blob, _ in _contents(broker, pipe) if blob} if blob_store else set()
     yield
-    if shelf is not None:
-        sweep(shelf, broker, pipe, committed)
+    if blob_store is not None:
+        sweep(blob_store, broker, pipe, committed)
 
 
 def _contents(broker: Queue, pipe: str) -> set[tuple[str, str | None, bool]]:

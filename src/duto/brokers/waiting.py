@@ -16,20 +16,20 @@ LONGEST_SLEEP_SECONDS = 0.25
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
-def doze(
-    broker: Queue, quiet_since: float, until: float, alarm: socket.socket | None = None
+def wait_for_change(
+    broker: Queue, quiet_since: float, until: float, wakeup: socket.socket | None = None
 ) -> None:
-    """Return when `changed` is worth asking, `alarm` is readable, or it is `until`."""
+    """Return when `changed` is worth asking, `wakeup` is readable, or it is `until`."""
     doorbell, now = broker.doorbell(), clock.now()
     gap = LONGEST_SLEEP_SECONDS
     if doorbell is None:
         gap = min(max((now - quiet_since) / 200, QUICKEST_POLL_SECONDS), SLOWEST_POLL_SECONDS)
     seconds = max(0.0, min(gap, until - now))
-    if doorbell is None and alarm is None:
+    if doorbell is None and wakeup is None:
         time.sleep(seconds)
         return
     with _Selector() as selector:
-        for source in (doorbell, alarm):
+        for source in (doorbell, wakeup):
             if source is not None:
                 selector.register(source, selectors.EVENT_READ)
         selector.select(seconds)

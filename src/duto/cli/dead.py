@@ -38,7 +38,7 @@ def list_dead(
             if everything or not ids or letter.envelope.id in ids:
                 count += 1
                 with suppress(MissingBlob):
-                    letter.envelope = with_body(letter.envelope, location.shelf)
+                    letter.envelope = with_body(letter.envelope, location.blob_store)
                 if as_json:
                     emit(_as_json(letter, location.options.format))
                 else:

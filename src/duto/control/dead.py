@@ -104,7 +104,7 @@ def open_letter(location: Location, id: str) -> Opened:
         )
     envelope = letter.envelope
     try:
-        body = with_body(envelope, location.shelf).body
+        body = with_body(envelope, location.blob_store).body
         text = _as_text(decode(body, envelope.content_type, location.options.format, envelope.hint))
     except DutoError as error:
         text = str(error)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from duto import loading
-from duto.blobs import Shelf, shelf_of, with_body
+from duto.blobs import BlobStore, blob_store_of, with_body
 from duto.blobs.sweeping import sweeping_after
 from duto.brokers import resolve_url, traits_of
 from duto.brokers.interface import Queue
@@ -36,22 +36,22 @@ class Location(NamedTuple):
         """For a job that may remove messages, and so free their blobs."""
         with (
             self.connections.borrow(self.url) as broker,
-            sweeping_after(self.shelf, broker, self.pipe),
+            sweeping_after(self.blob_store, broker, self.pipe),
         ):
             return self.call(job)
 
     def with_body(self, envelope: Envelope) -> Envelope:
-        if envelope.blob is not None and self.shelf is None:
+        if envelope.blob is not None and self.blob_store is None:
             # Not `MissingBlob`: the fault is this program's, and the message is sound.
             raise UsageError(
                 f"A message in {self.pipe!r} has its body in a blob. "
                 "Give this pipeline the same blobs= location as the sender's."
             )
-        return with_body(envelope, self.shelf)
+        return with_body(envelope, self.blob_store)
 
     @property
-    def shelf(self) -> Shelf | None:
-        return shelf_of(self.pipe, self.url, self.options)
+    def blob_store(self) -> BlobStore | None:
+        return blob_store_of(self.pipe, self.url, self.options)
 
 
 class Locator:

@@ -13,13 +13,13 @@ from duto.control.catalog import Catalog
 from duto.errors import UsageError
 from duto.model import history
 from duto.model.envelope import Envelope, derived_id
-from duto.model.history import Ending, Passage, Step
+from duto.model.history import Ending, Step, StepBatch
 
 MESSAGES_SEARCHED = 20_000
 """In each pipe, and again among its dead letters."""
 
 _DERIVED = re.compile(r"(.+)-[0-9a-f]{16}", re.DOTALL)
-_decode = msgspec.msgpack.Decoder(list[Passage]).decode
+_decode = msgspec.msgpack.Decoder(list[StepBatch]).decode
 
 
 class Hop(Struct, kw_only=True):
@@ -90,7 +90,7 @@ def _trace_of(id: str) -> str:
     return derived[1] if (derived := _DERIVED.fullmatch(id)) else id
 
 
-def _mentioning(store: Store, text: str) -> Iterator[Passage]:
+def _mentioning(store: Store, text: str) -> Iterator[StepBatch]:
     needle = text.encode()
     for entry in store.journal(history.JOURNAL):
         if needle in entry:
@@ -98,27 +98,27 @@ def _mentioning(store: Store, text: str) -> Iterator[Passage]:
 
 
 def _newest_with_key(store: Store, key: str) -> str | None:
-    steps = (step for passage in _mentioning(store, key) for step in passage.steps)
+    steps = (step for batch in _mentioning(store, key) for step in batch.steps)
     return next((step.id for step in steps if step.dedupe == key), None)
 
 
 def _tries(store: Store, trace: str) -> Iterator[tuple[Hop, Step]]:
-    for passage in _mentioning(store, trace):
-        ended_at = passage.ended_at
-        for step in reversed(passage.steps):
+    for batch in _mentioning(store, trace):
+        ended_at = batch.ended_at
+        for step in reversed(batch.steps):
             started_at = ended_at - step.took
-            if passage.is_serial:
+            if batch.is_serial:
                 ended_at = started_at
             if step.id.startswith(trace) and trace in (step.id, _trace_of(step.id)):
-                is_dropped = step.ending is Ending.DONE and not step.outputs and passage.has_outputs
+                is_dropped = step.ending is Ending.DONE and not step.outputs and batch.has_outputs
                 hop = Hop(
-                    filter=passage.filter,
+                    filter=batch.filter,
                     attempt=step.attempt,
                     outcome=Ending.DROPPED if is_dropped else step.ending,
                     waited=0.0,
                     took=step.took,
                     id=step.id,
-                    pipe=passage.pipe,
+                    pipe=batch.pipe,
                     started_at=max(started_at, step.sent_at),
                     error=step.error,
                 )

@@ -1,4 +1,4 @@
-"""What a store remembers of hops. An entry is a MessagePack list of passages; fields only grow."""
+"""What a store remembers of hops. An entry is a MessagePack list of batches; fields only grow."""
 
 from enum import StrEnum
 
@@ -35,7 +35,7 @@ class Step(Struct, array_like=True, omit_defaults=True, gc=False):
     error: str = ""
 
 
-class Passage(Struct, array_like=True, gc=False):
+class StepBatch(Struct, array_like=True, gc=False):
     """Steps that one worker reported together."""
 
     pipe: str

@@ -8,7 +8,7 @@ from duto.model.records import Depth
 from duto.system.resources import Usage
 from duto.worker.protocol import Outcome
 
-TIMINGS_PER_LOT = 16
+TIMINGS_PER_CHUNK = 16
 
 
 class Meter:
@@ -28,14 +28,14 @@ class Meter:
         took = [outcome.took for outcome in outcomes]
         if self._spec.batch is not None:
             took = took[:1]  # One call served them all.
-        stride = len(took) // TIMINGS_PER_LOT + 1
+        stride = len(took) // TIMINGS_PER_CHUNK + 1
         for seconds in took[::stride]:
             self._took[bucket(seconds)] += stride
         self.sample.service += (held := sum(took))
         return held
 
     def move_to_broker(self, seconds: float) -> None:
-        """Time that looked busy, but went on carrying a lot to its worker and back."""
+        """Time that looked busy, but went on carrying a chunk to its worker and back."""
         self.time[Activity.BUSY] -= seconds
         self.time[Activity.BROKER] += seconds
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from duto import system
 from duto.model.records import Delivery, Lease
-from duto.runner.mailbox import Mailbox
+from duto.runner.event_loop import EventLoop
 from duto.system import clock
 from duto.system.channel import start_child
 from duto.system.resources import Usage, tree_usage
-from duto.worker.protocol import SHARED_BYTES, Assignment, Slate, Stop, ToRunner
+from duto.worker.protocol import SHARED_BYTES, Assignment, Progress, Stop, ToRunner
 
 CLOSE_SECONDS = 10.0
 """How long a filter's `close` may take."""
@@ -21,8 +21,8 @@ _WINDOWS_CRASHES = {0xC000_0005: "access violation", 0xC000_00FD: "stack overflo
 
 
 @dataclass(slots=True)
-class Errand:
-    """A lot that a worker has."""
+class Task:
+    """A chunk that a worker has."""
 
     deliveries: list[Delivery]
     lease: Lease
@@ -30,7 +30,7 @@ class Errand:
     deadline: float
     is_alone: bool
     recorded: int = 0
-    """How many outcomes were read from the slate before the lot's end."""
+    """How many outcomes were read from the progress before the chunk's end."""
     recorded_seconds: float = 0.0
     is_taken_back: bool = False
 
@@ -39,20 +39,20 @@ class WorkerProcess:
     def __init__(
         self,
         assignment: Assignment,
-        mailbox: Mailbox,
+        loop: EventLoop,
         on_event: Callable[["WorkerProcess"], None],
         calls_left: float,
     ) -> None:
         self._child = start_child("duto.worker", assignment.filter, ToRunner, SHARED_BYTES)
-        self.slate = Slate(self._child.memory)
-        self.errands: dict[int, Errand] = {}
+        self.progress = Progress(self._child.memory)
+        self.tasks: dict[int, Task] = {}
         self.calls_left = calls_left
         self.is_ready = False
         self.is_retiring = False
         self.stop_by = math.inf
         self.has_hung_up = False
         self._usage = Usage()
-        self._selector = mailbox.selector
+        self._selector = loop.selector
         self._child.channel.socket.setblocking(False)
         # Only the selector keeps the handler: as a cycle, a dead worker would keep its messages.
         self._selector.register(
@@ -93,7 +93,7 @@ class WorkerProcess:
 
     def release(self) -> None:
         self._hang_up()
-        self.slate.release()
+        self.progress.release()
         self._child.release()
 
     def how_it_ended(self) -> str:

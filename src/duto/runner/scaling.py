@@ -12,8 +12,8 @@ from duto.constraint.samples import JOURNAL, Sample
 from duto.model.envelope import MIB, new_id, pack
 from duto.model.plan import Plan
 from duto.model.records import Entry
-from duto.runner.link import Link
-from duto.runner.station import Station
+from duto.runner.committer import Committer
+from duto.runner.scheduler import FilterScheduler
 from duto.system import clock, resources
 
 log = logging.getLogger("duto")
@@ -32,14 +32,18 @@ def default_budget() -> int:
 
 class Scaling:
     def __init__(
-        self, plan: Plan, stations: Mapping[str, Station], home: Link, budget: int | None
+        self,
+        plan: Plan,
+        schedulers: Mapping[str, FilterScheduler],
+        home: Committer,
+        budget: int | None,
     ) -> None:
         self.id = new_id()
         self.samples: deque[Sample] = deque(maxlen=60)
-        self._stations = stations
+        self._schedulers = schedulers
         self._home = home
         self._budget = budget or default_budget()
-        self._allocator = Allocator(plan, [s.spec for s in stations.values()], self._budget)
+        self._allocator = Allocator(plan, [s.spec for s in schedulers.values()], self._budget)
         self._scaled: Mapping[str, int] = {}
         self._idle_samples = 0
         self.begin()
@@ -51,15 +55,15 @@ class Scaling:
 
     def obey(self, scaled: Mapping[str, int], paused: set[str]) -> None:
         """Follow `duto scale`, `pause` and `resume`."""
-        for pipe, station in self._stations.items():
-            spec = station.spec
-            if station.is_paused != (pipe in paused):
-                station.is_paused = pipe in paused
-                log.info("%s is %s.", spec.name, "paused" if station.is_paused else "resumed")
+        for pipe, scheduler in self._schedulers.items():
+            spec = scheduler.spec
+            if scheduler.is_paused != (pipe in paused):
+                scheduler.is_paused = pipe in paused
+                log.info("%s is %s.", spec.name, "paused" if scheduler.is_paused else "resumed")
             if pipe in scaled:
                 self._apply({pipe: scaled[pipe]}, "set by `duto scale`")
             elif pipe in self._scaled:
-                allowed = min(max(station.crew.target, spec.least_workers), spec.most_workers)
+                allowed = min(max(scheduler.pool.target, spec.least_workers), spec.most_workers)
                 self._apply({pipe: allowed}, "`duto scale` was lifted")
         self._scaled = scaled
 
@@ -67,7 +71,7 @@ class Scaling:
         if now - self._since < (0.001 if last else SAMPLE_SECONDS * 0.95):
             return
         sample = self._sample(now)
-        workers = {pipe: station.crew.target for pipe, station in self._stations.items()}
+        workers = {pipe: scheduler.pool.target for pipe, scheduler in self._schedulers.items()}
         decision = self._allocator.decide(sample, workers, self._scaled)
         self._idle_samples = self._idle_samples + 1 if sample.is_idle else 0
         if self._idle_samples <= IDLE_SAMPLES_KEPT:
@@ -93,15 +97,15 @@ class Scaling:
             idle_cpu=self._idle_cpu - idle_cpu,
             runner_cpu=self._own_cpu - own_cpu,
             spare_bytes=resources.spare_memory(),
-            filters={pipe: station.sample(now) for pipe, station in self._stations.items()},
+            filters={pipe: scheduler.sample(now) for pipe, scheduler in self._schedulers.items()},
         )
 
     def _apply(self, workers: Mapping[str, int], reason: str) -> None:
         changes = []
         for pipe, count in workers.items():
-            station = self._stations[pipe]
-            if station.crew.target != count:
-                changes.append(f"{station.spec.name} {station.crew.target} -> {count}")
-                station.crew.target = count
+            scheduler = self._schedulers[pipe]
+            if scheduler.pool.target != count:
+                changes.append(f"{scheduler.spec.name} {scheduler.pool.target} -> {count}")
+                scheduler.pool.target = count
         if changes:
             log.info("Workers: %s (%s).", ", ".join(changes), reason)

@@ -18,7 +18,7 @@ from duto.system.signals import leave_stops_to_parent
 from duto.telemetry import logs, spans
 from duto.worker.caller import Caller
 from duto.worker.hop import Hop
-from duto.worker.protocol import Assignment, Ready, Slate, StartFailed, ToWorker
+from duto.worker.protocol import Assignment, Progress, Ready, StartFailed, ToWorker
 from duto.worker.serving import die, serve
 from duto.worker.traced import TracedHop
 
@@ -41,7 +41,7 @@ def _build(assignment: Assignment) -> Caller:
     return caller
 
 
-def _work(channel: Channel, slate: Slate) -> None:
+def _work(channel: Channel, progress: Progress) -> None:
     assignment = channel.next()
     try:
         caller = _build(assignment)
@@ -57,7 +57,7 @@ def _work(channel: Channel, slate: Slate) -> None:
     gc.freeze()  # What loading made is not searched for cycles again and again.
     channel.send(Ready())
     try:
-        serve(caller, channel, slate)
+        serve(caller, channel, progress)
     except EOFError as error:
         if getattr(error.__cause__, "errno", None) in (errno.EBADF, errno.ENOTSOCK):
             logs.write_line(
@@ -81,7 +81,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or a killed worker's prints would be lost.
     with connection, suppress(EOFError):
-        _work(Channel(connection, ToWorker), Slate(memory))
+        _work(Channel(connection, ToWorker), Progress(memory))
 
 
 if __name__ == "__main__":

@@ -28,15 +28,15 @@ class Assignment(Struct, tag=True):
     """The runner's `sys.argv`, which the user's file may read each time that it is imported."""
 
 
-class Lot(Struct, tag=True):
+class Chunk(Struct, tag=True):
     """One call's messages or, for a serial worker, a run of calls."""
 
     number: int
     deliveries: list[Delivery]
     deadline: float
-    """On the monotonic clock. After it, a serial worker starts no further call of this lot."""
+    """On the monotonic clock. After it, a serial worker starts no further call of this chunk."""
     max_outputs: int = 0
-    """Nor does it once the lot has given this many, unless that is 0."""
+    """Nor does it once the chunk has given this many, unless that is 0."""
 
 
 class Stop(Struct, tag=True):
@@ -59,14 +59,14 @@ class StartFailed(Struct, tag=True):
 
 
 class Finished(Struct, tag=True):
-    """Outcomes for the lot's leading messages. The others were not started."""
+    """Outcomes for the chunk's leading messages. The others were not started."""
 
     number: int
     count: int
     packed: bytes
 
 
-ToWorker = Assignment | Lot | Stop
+ToWorker = Assignment | Chunk | Stop
 ToRunner = Ready | StartFailed | Finished
 
 _decode_outcomes = msgspec.msgpack.Decoder(list[Outcome]).decode
@@ -89,7 +89,7 @@ def _checked(packed: msgspec.Raw) -> Outcome:
         return Outcome([], failure=Failure(Verdict.REJECT, text))
 
 
-class Slate:
+class Progress:
     """Shared memory in which a serial worker marks its call and leaves each outcome.
 
     The runner can read it when the worker cannot speak: dead, or in a call that holds the GIL.

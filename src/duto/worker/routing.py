@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from duto.blobs import Writer, shelf_of, with_body
+from duto.blobs import Writer, blob_store_of, with_body
 from duto.errors import UsageError
 from duto.loading import body_types as type_loading
 from duto.model.envelope import Envelope, Membership, Outgoing, derived_id
@@ -38,16 +38,16 @@ class Router:
             key=lambda pipe: -len(self._regions[pipe]),
         )
         self._has_warned = False
-        self._shelves = {
-            pipe: shelf
+        self._blob_stores = {
+            pipe: blob_store
             for pipe in (spec.pipe, *spec.to, *self._opens)
-            if (shelf := shelf_of(pipe, plan.url_of(pipe), plan.pipes[pipe]))
+            if (blob_store := blob_store_of(pipe, plan.url_of(pipe), plan.pipes[pipe]))
         }
         is_one_broker = all(plan.url_of(to) == plan.url_of(spec.pipe) for to in spec.to)
         self._writer = Writer.HOP if is_one_broker else Writer.SENDER
 
     def with_body(self, envelope: Envelope) -> Envelope:
-        return with_body(envelope, self._shelves.get(self._spec.pipe))
+        return with_body(envelope, self._blob_stores.get(self._spec.pipe))
 
     def add(self, source: Envelope, value: Any, outputs: list[Outgoing]) -> None:
         """Encode a value now, since a generator may change it before it yields again."""
@@ -86,10 +86,10 @@ class Router:
         """Finish the outputs of a call that succeeded."""
         if source.groups or self._opens:
             self._group(source, outputs)
-        for output in outputs if self._shelves else ():
-            shelf, envelope = self._shelves[output.pipe], output.envelope
-            if len(envelope.body) > shelf.threshold:
-                envelope.body, envelope.blob = b"", shelf.put(envelope.body, self._writer)
+        for output in outputs if self._blob_stores else ():
+            blob_store, envelope = self._blob_stores[output.pipe], output.envelope
+            if len(envelope.body) > blob_store.threshold:
+                envelope.body, envelope.blob = b"", blob_store.put(envelope.body, self._writer)
         return outputs
 
     def _group(self, source: Envelope, outputs: list[Outgoing]) -> None:
@@ -102,13 +102,13 @@ class Router:
             outputs.insert(first_part, Outgoing(join, caller))
             memberships.append(Membership(join, caller.id, b""))
         for member in memberships:
-            self._enrol(member, outputs)
+            self._add_members(member, outputs)
         for output in outputs:
             groups = output.envelope.groups or ()
             if arrived := [member for member in groups if member.join == output.pipe]:
                 output.envelope.groups = arrived
 
-    def _enrol(self, member: Membership, outputs: list[Outgoing]) -> None:
+    def _add_members(self, member: Membership, outputs: list[Outgoing]) -> None:
         region = self._regions.get(member.join, ())
         parts = [o.envelope for o in outputs if o.pipe in region and o.envelope.id != member.group]
         for position, part in enumerate(parts):

@@ -1,4 +1,4 @@
-"""The ways in which a worker takes lots: one call after another, in threads, or in tasks."""
+"""The ways in which a worker takes chunks: one call after another, in threads, or in tasks."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -14,40 +14,40 @@ from duto.telemetry.logs import write_line
 from duto.worker.caller import Caller
 from duto.worker.hop import within_limits
 from duto.worker.loop import thread_pool
-from duto.worker.protocol import Finished, Lot, Outcome, Slate
+from duto.worker.protocol import Chunk, Finished, Outcome, Progress
 
 
-def serve(caller: Caller, channel: Channel, slate: Slate) -> None:
+def serve(caller: Caller, channel: Channel, shared: Progress) -> None:
     """Return when the runner says stop, which it does only to an idle worker."""
     spec, loop = caller.hop.spec, caller.loop
-    caller.on_await = slate.mark_async
+    caller.on_await = shared.mark_async
     if spec.concurrency > 1:
         (_serve_in_tasks if spec.is_async else _serve_in_threads)(caller, channel)
         return
-    # Between lots, the filter's own tasks run.
-    for lot in _lots(lambda: loop.wait(channel.next) if loop.exists else channel.next()):
+    # Between chunks, the filter's own tasks run.
+    for chunk in _chunks(lambda: loop.wait(channel.next) if loop.exists else channel.next()):
         if spec.is_serial:
-            channel.send(_run_serially(lot, caller, slate))
+            channel.send(_run_serially(chunk, caller, shared))
         else:
-            channel.send(_timed(lot, clock.now(), caller.call(lot.deliveries)))
+            channel.send(_timed(chunk, clock.now(), caller.call(chunk.deliveries)))
 
 
-def _lots(receive: Callable[[], object]) -> Iterator[Lot]:
-    while isinstance(lot := receive(), Lot):
-        yield lot
+def _chunks(receive: Callable[[], object]) -> Iterator[Chunk]:
+    while isinstance(chunk := receive(), Chunk):
+        yield chunk
 
 
-def _run_serially(lot: Lot, caller: Caller, slate: Slate) -> Finished:
+def _run_serially(chunk: Chunk, caller: Caller, shared: Progress) -> Finished:
     is_async, call, new_context = caller.hop.spec.is_async, caller.hop.call_one, caller.context.copy
-    started_at, progress, outcomes = slate.call_started_at, slate.progress, slate.outcomes
+    started_at, progress, outcomes = shared.call_started_at, shared.progress, shared.outcomes
     now, room = clock.now, len(outcomes)
     count = used = 0
-    outputs_left = lot.max_outputs
-    for delivery in lot.deliveries:
+    outputs_left = chunk.max_outputs
+    for delivery in chunk.deliveries:
         # The clock is read after the progress is marked. So past the deadline the runner can take
         # back all but the marked call, with no lock.
         start = now()
-        if count and start > lot.deadline:
+        if count and start > chunk.deadline:
             break
         started_at[0] = start
         outcome = caller.call([delivery])[0] if is_async else new_context().run(call, delivery)
@@ -56,22 +56,22 @@ def _run_serially(lot: Lot, caller: Caller, slate: Slate) -> Finished:
         end = used + len(packed)
         if end > room:
             packed = within_limits(outcome, packed)
-            return Finished(lot.number, count + 1, bytes(outcomes[:used]) + packed)
+            return Finished(chunk.number, count + 1, bytes(outcomes[:used]) + packed)
         outcomes[used:end] = packed
         count, used = count + 1, end
         started_at[0] = 0.0
         progress[0] = count << 32 | used
         if outputs_left and (outputs_left := outputs_left - len(outcome.outputs)) <= 0:
             break
-    return Finished(lot.number, count, bytes(outcomes[:used]))
+    return Finished(chunk.number, count, bytes(outcomes[:used]))
 
 
-def _timed(lot: Lot, start: float, outcomes: list[Outcome]) -> Finished:
+def _timed(chunk: Chunk, start: float, outcomes: list[Outcome]) -> Finished:
     took = clock.now() - start
     for outcome in outcomes:
         outcome.took = took
     packed = b"".join([within_limits(outcome, pack(outcome)) for outcome in outcomes])
-    return Finished(lot.number, len(outcomes), packed)
+    return Finished(chunk.number, len(outcomes), packed)
 
 
 def die(error: BaseException) -> NoReturn:
@@ -83,17 +83,17 @@ def die(error: BaseException) -> NoReturn:
 def _serve_in_threads(caller: Caller, channel: Channel) -> None:
     sending = threading.Lock()
 
-    def run(lot: Lot) -> None:
+    def run(chunk: Chunk) -> None:
         try:
-            finished = _timed(lot, clock.now(), caller.call(lot.deliveries))
+            finished = _timed(chunk, clock.now(), caller.call(chunk.deliveries))
             with sending:
                 channel.send(finished)
         except BaseException as error:
             die(error)
 
     def listen() -> None:
-        for lot in _lots(channel.next):
-            threads.submit(run, lot)
+        for chunk in _chunks(channel.next):
+            threads.submit(run, chunk)
 
     threads = thread_pool(caller.hop.spec.concurrency)
     caller.loop.wait(listen)  # A call may turn out to need the loop.
@@ -108,8 +108,8 @@ def _serve_in_tasks(caller: Caller, channel: Channel) -> None:
         channel.send(*unsent)
         unsent.clear()
 
-    async def run(lot: Lot) -> None:
-        finished = _timed(lot, clock.now(), await caller.hop.call_async(lot.deliveries))
+    async def run(chunk: Chunk) -> None:
+        finished = _timed(chunk, clock.now(), await caller.hop.call_async(chunk.deliveries))
         if not unsent:
             loop.call_soon(flush)
         unsent.append(finished)
@@ -119,8 +119,8 @@ def _serve_in_tasks(caller: Caller, channel: Channel) -> None:
             die(error)
 
     def listen() -> None:
-        for lot in _lots(channel.next):
-            job = partial(run, lot)
+        for chunk in _chunks(channel.next):
+            job = partial(run, chunk)
             loop.call_soon_threadsafe(caller.loop.start, job, caller.context.copy(), check)
 
     caller.loop.wait(listen)

@@ -2,10 +2,10 @@
 
 from duto.brokers.interface import Store
 from duto.model.envelope import Outgoing
-from duto.model.history import ERROR_CHARACTERS, Ending, Passage, Step
+from duto.model.history import ERROR_CHARACTERS, Ending, Step, StepBatch
 from duto.model.plan import FilterSpec
 from duto.model.records import Delivery
-from duto.runner.link import Link
+from duto.runner.committer import Committer
 from duto.worker.protocol import Outcome
 
 
@@ -15,11 +15,11 @@ def _pipes(outputs: list[Outgoing]) -> list[str]:
     return [output.pipe for output in outputs if output.envelope.original is None]
 
 
-class Chronicle:
-    def __init__(self, spec: FilterSpec, home: Link) -> None:
+class HistoryWriter:
+    def __init__(self, spec: FilterSpec, home: Committer) -> None:
         self._spec = spec
         self._home = home
-        self._is_kept = isinstance(home.line.broker, Store)
+        self._is_kept = isinstance(home.thread.broker, Store)
 
     def done(self, deliveries: list[Delivery], outcomes: list[Outcome]) -> None:
         if self._is_kept:
@@ -49,5 +49,5 @@ class Chronicle:
     def _note(self, steps: list[Step]) -> None:
         spec, home = self._spec, self._home
         home.history.append(
-            Passage(spec.pipe, spec.name, home.clock(), spec.is_serial, bool(spec.to), steps)
+            StepBatch(spec.pipe, spec.name, home.clock(), spec.is_serial, bool(spec.to), steps)
         )

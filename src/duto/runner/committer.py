@@ -10,7 +10,7 @@ from duto.brokers.interface import Queue
 from duto.errors import LeaseLost
 from duto.model import history
 from duto.model.envelope import MIB, new_id, pack
-from duto.model.history import Passage
+from duto.model.history import StepBatch
 from duto.model.records import (
     Claim,
     Delivery,
@@ -22,9 +22,9 @@ from duto.model.records import (
     Round,
     Settlement,
 )
+from duto.runner.broker_thread import BrokerThread
+from duto.runner.event_loop import EventLoop
 from duto.runner.headroom import Headroom
-from duto.runner.line import Line
-from duto.runner.mailbox import Mailbox
 from duto.system import clock
 
 log = logging.getLogger("duto")
@@ -44,11 +44,11 @@ class Reader(Protocol):
     def forget(self) -> None: ...
 
 
-class Link:
+class Committer:
     """One round is under way at a time. Whatever finishes meanwhile joins the next."""
 
-    def __init__(self, url: str, lease_seconds: float, mailbox: Mailbox) -> None:
-        self.line = Line(url, mailbox, self.hint)
+    def __init__(self, url: str, lease_seconds: float, loop: EventLoop) -> None:
+        self.thread = BrokerThread(url, loop, self.hint)
         self.readers: dict[str, Reader] = {}
         self.capacities: dict[str, int] = {}
         self.fed: set[str] = set()
@@ -71,8 +71,8 @@ class Link:
         self._lease_seconds = lease_seconds
         self._loads: dict[str, float] = {}
         self._load_changes: Counter[str] = Counter()
-        self._parcels: list[ForwardedHop] = []
-        self._after_parcels: list[Callable[[], None]] = []
+        self._forwarded: list[ForwardedHop] = []
+        self._after_forwarded: list[Callable[[], None]] = []
         self._is_hinted = False
         self._replied_at = 0.0
         self._started_at = -math.inf
@@ -88,7 +88,7 @@ class Link:
     def has_unsent(self) -> bool:
         round = self.next
         return bool(
-            round.settled or round.outputs or self._parcels or self.history or self.overflow
+            round.settled or round.outputs or self._forwarded or self.history or self.overflow
         )
 
     def clock(self) -> float:
@@ -111,9 +111,9 @@ class Link:
             self._gathered_bytes += size
             enter()
 
-    def forward(self, parcels: list[ForwardedHop], then: Callable[[], None]) -> None:
-        self._parcels += parcels
-        self._after_parcels.append(then)
+    def forward(self, forwarded: list[ForwardedHop], then: Callable[[], None]) -> None:
+        self._forwarded += forwarded
+        self._after_forwarded.append(then)
 
     def change_load(self, pipe: str, change: int) -> None:
         self._load_changes[pipe] += change
@@ -134,7 +134,7 @@ class Link:
         """Start a round, if there is a reason to."""
         if self._is_busy or self.is_closed:
             return
-        quiet_seconds = min(self.line.broker.poll_seconds, self._lease_seconds / 5)
+        quiet_seconds = min(self.thread.broker.poll_seconds, self._lease_seconds / 5)
         if (
             self._is_closing
             or (self.has_unsent and not self._may_gather(now))
@@ -147,14 +147,14 @@ class Link:
 
     def _may_gather(self, now: float) -> bool:
         """Each commit takes CPU from the workers, so under a backlog there are few."""
-        if self._parcels or self.overflow or now - self._started_at >= GATHER_SECONDS:
+        if self._forwarded or self.overflow or now - self._started_at >= GATHER_SECONDS:
             return False
         settled = self.next.settled
         return bool(settled) and all(self.readers[pipe].is_stocked() for pipe in settled)
 
     def _open_lease(self) -> None:
         self.next = Round(lease=Lease(new_id(), self._lease_seconds), number=1)
-        self.history: list[Passage] = []
+        self.history: list[StepBatch] = []
         self.after_commit: list[Callable[[], None]] = []
         self._sent_note: bytes | None = None
 
@@ -181,8 +181,8 @@ class Link:
             self.history = []
         self.next = Round(lease=round.lease, number=round.number + 1)
         after_commit, self.after_commit = self.after_commit, []
-        parcels, self._parcels = self._parcels, []
-        after_parcels, self._after_parcels = self._after_parcels, []
+        forwarded, self._forwarded = self._forwarded, []
+        after_forwarded, self._after_forwarded = self._after_forwarded, []
         overflow, self.overflow, self._gathered_bytes = self.overflow, [], 0
         gathered = self.headroom.gathered - sum(size for size, _ in overflow)
         for size, enter in overflow:
@@ -192,10 +192,10 @@ class Link:
 
         def commit(broker: Queue) -> Reply | LeaseLost:
             self.headroom.measure_if_due(broker)
-            if parcels:
-                broker.forward(parcels)
-                parcels.clear()
-            round.recover &= not self.line.is_down
+            if forwarded:
+                broker.forward(forwarded)
+                forwarded.clear()
+            round.recover &= not self.thread.is_down
             try:
                 return broker.exchange(round)
             except LeaseLost as lost:
@@ -204,7 +204,7 @@ class Link:
         def finish(reply: Reply | LeaseLost) -> None:
             self._is_busy, self.is_committing, self.is_closed = False, False, round.last
             self.headroom.committed = gathered
-            for action in after_parcels:
+            for action in after_forwarded:
                 action()
             if isinstance(reply, Reply):
                 self._loads = {pipe: reply.depths[pipe].load for pipe in counted}
@@ -216,7 +216,7 @@ class Link:
             elif not round.last:
                 self._start_over(reply)
 
-        self.line.call(commit, finish)
+        self.thread.call(commit, finish)
 
     def _take(self, round: Round, reply: Reply) -> None:
         now = clock.now()
@@ -232,7 +232,7 @@ class Link:
         log.warning("%s Their results here are discarded; carrying on with a new lease.", lost)
         self._open_lease()
         self._loads = {}
-        self._load_changes = Counter(o.pipe for parcel in self._parcels for o in parcel.outputs)
+        self._load_changes = Counter(o.pipe for hop in self._forwarded for o in hop.outputs)
         self._in_contact_since, self.now = math.inf, 0.0
         for reader in self.readers.values():
             reader.forget()

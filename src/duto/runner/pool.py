@@ -9,8 +9,8 @@ from duto.loading import CodeError
 from duto.model.plan import FilterSpec
 from duto.model.policy import Failure, Verdict
 from duto.model.text import printable
-from duto.runner.mailbox import Mailbox
-from duto.runner.process import Errand, WorkerProcess
+from duto.runner.event_loop import EventLoop
+from duto.runner.process import Task, WorkerProcess
 from duto.system import clock
 from duto.system.resources import Usage
 from duto.worker.hop import timeout_error
@@ -30,14 +30,14 @@ MAX_FAILED_STARTS = 5
 
 
 class Dispatcher(Protocol):
-    def record(self, errand: Errand, outcomes: list[Outcome], size: int) -> None: ...
-    def take_back(self, errand: Errand, keep: int) -> None: ...
-    def close(self, errand: Errand) -> None: ...
+    def record(self, task: Task, outcomes: list[Outcome], size: int) -> None: ...
+    def take_back(self, task: Task, keep: int) -> None: ...
+    def close(self, task: Task) -> None: ...
 
 
-class Crew:
+class WorkerPool:
     def __init__(
-        self, spec: FilterSpec, assignment: Assignment, mailbox: Mailbox, dispatcher: Dispatcher
+        self, spec: FilterSpec, assignment: Assignment, loop: EventLoop, dispatcher: Dispatcher
     ) -> None:
         self.target = spec.least_workers
         self.workers: list[WorkerProcess] = []
@@ -45,7 +45,7 @@ class Crew:
         self._size_reached = 0
         self._spec = spec
         self._assignment = assignment
-        self._mailbox = mailbox
+        self._loop = loop
         self._dispatcher = dispatcher
         self._failed_starts = 0
         self._hire_at = 0.0
@@ -56,7 +56,7 @@ class Crew:
         return [w for w in self.workers if w.is_ready and not (w.is_retiring or w.has_hung_up)]
 
     @property
-    def staff(self) -> list[WorkerProcess]:
+    def active(self) -> list[WorkerProcess]:
         """Those serving, and those about to."""
         return [worker for worker in self.workers if not worker.is_retiring]
 
@@ -80,7 +80,7 @@ class Crew:
         """Kill workers, and give back what they had not finished, uncharged."""
         self.target = 0
         for worker in list(self.workers):
-            if worker.errands or not only_busy:
+            if worker.tasks or not only_busy:
                 self._remove(worker, is_blameless=True)
 
     def new_usage(self) -> Usage:
@@ -93,9 +93,9 @@ class Crew:
         )
 
     def _resize(self, now: float) -> None:
-        staff = self.staff
-        by_least_use = sorted(staff, key=lambda worker: (worker.is_ready, len(worker.errands)))
-        for worker in by_least_use[: max(0, len(staff) - self.target)]:
+        active = self.active
+        by_least_use = sorted(active, key=lambda worker: (worker.is_ready, len(worker.tasks)))
+        for worker in by_least_use[: max(0, len(active) - self.target)]:
             worker.is_retiring = True
         for worker in list(self.workers):
             if worker.is_retiring and not worker.is_ready:
@@ -103,20 +103,20 @@ class Crew:
             else:
                 self._stop_if_spent(worker)
         if now >= self._hire_at:
-            self._hire(self.target - len(self.staff))
+            self._hire(self.target - len(self.active))
 
     def _hire(self, count: int) -> None:
         calls = self._spec.max_calls or math.inf
         try:
             for _ in range(count):
-                worker = WorkerProcess(self._assignment, self._mailbox, self._listen, calls)
+                worker = WorkerProcess(self._assignment, self._loop, self._listen, calls)
                 self.workers.append(worker)
         except OSError as error:
             remedy = descriptor_shortage(error) or "Use fewer workers."
             self._start_failed(f"No process could be started: {error}. {remedy}")
 
     def _stop_if_spent(self, worker: WorkerProcess) -> None:
-        if not worker.errands and worker.stop_by == math.inf:
+        if not worker.tasks and worker.stop_by == math.inf:
             worker.is_retiring |= worker.calls_left <= 0
             if worker.is_retiring:
                 self._usage_of_departed.append(worker.new_usage())
@@ -125,11 +125,11 @@ class Crew:
     def _listen(self, worker: WorkerProcess) -> None:
         for message in worker.read():
             if isinstance(message, Finished):
-                errand = worker.errands.pop(message.number)
-                self._record(errand, message.count, message.packed)
+                task = worker.tasks.pop(message.number)
+                self._record(task, message.count, message.packed)
                 if self._spec.is_serial:
                     worker.calls_left -= message.count
-                self._dispatcher.close(errand)
+                self._dispatcher.close(task)
                 self._stop_if_spent(worker)
             elif isinstance(message, Ready):
                 worker.new_usage()  # Loading is no cost of a message.
@@ -140,32 +140,32 @@ class Crew:
                 worker.is_retiring = True
                 self._start_failed(message.error, is_usage=message.is_usage)
 
-    def _record(self, errand: Errand, count: int, packed: bytes) -> None:
-        if count > errand.recorded:
-            outcomes = unpack_outcomes(count, packed)[errand.recorded :]
-            self._dispatcher.record(errand, outcomes, len(packed))
+    def _record(self, task: Task, count: int, packed: bytes) -> None:
+        if count > task.recorded:
+            outcomes = unpack_outcomes(count, packed)[task.recorded :]
+            self._dispatcher.record(task, outcomes, len(packed))
 
     def _take_back_unstarted(self, worker: WorkerProcess, now: float) -> None:
-        for errand in worker.errands.values():
-            if not errand.is_taken_back and now > errand.deadline + TAKE_BACK_MARGIN:
-                errand.is_taken_back = True
-                count, packed = worker.slate.read()
-                self._record(errand, count, packed)
-                self._dispatcher.take_back(errand, keep=count + 1)
+        for task in worker.tasks.values():
+            if not task.is_taken_back and now > task.deadline + TAKE_BACK_MARGIN:
+                task.is_taken_back = True
+                count, packed = worker.progress.read()
+                self._record(task, count, packed)
+                self._dispatcher.take_back(task, keep=count + 1)
 
     def _overdue(self, worker: WorkerProcess, now: float) -> dict[int, float]:
-        """When each call that has overrun began, by its lot."""
+        """When each call that has overrun began, by its chunk."""
         if self._spec.timeout is None:
             return {}
         limit = self._spec.timeout + (CANCEL_SECONDS if self._is_async(worker) else 0)
-        starts = {number: self._call_start(worker, e) for number, e in worker.errands.items()}
+        starts = {number: self._call_start(worker, e) for number, e in worker.tasks.items()}
         return {number: start for number, start in starts.items() if start and now - start > limit}
 
     def _is_async(self, worker: WorkerProcess) -> bool:
-        return self._spec.is_async or worker.slate.is_async
+        return self._spec.is_async or worker.progress.is_async
 
-    def _call_start(self, worker: WorkerProcess, errand: Errand) -> float:
-        return worker.slate.call_started_at[0] if self._spec.is_serial else errand.sent_at
+    def _call_start(self, worker: WorkerProcess, task: Task) -> float:
+        return worker.progress.call_started_at[0] if self._spec.is_serial else task.sent_at
 
     def _remove(
         self,
@@ -178,21 +178,21 @@ class Crew:
         self._listen(worker)
         self.workers.remove(worker)
         death = f"The worker process died during the call ({worker.how_it_ended()})"
-        for number, errand in worker.errands.items():
+        for number, task in worker.tasks.items():
             if self._spec.is_serial:
-                self._record(errand, *worker.slate.read())
-            start = self._call_start(worker, errand)
+                self._record(task, *worker.progress.read())
+            start = self._call_start(worker, task)
             if timed_out is not None:
                 # The call may have ended between the look and the kill.
                 if timed_out.get(number) == start:
                     # An async call that will not be cancelled may be the victim of another.
-                    suspects = len(worker.errands) if self._is_async(worker) else 1
-                    self._blame(errand, timeout_error(self._spec), start, suspects, "timeout")
+                    suspects = len(worker.tasks) if self._is_async(worker) else 1
+                    self._blame(task, timeout_error(self._spec), start, suspects, "timeout")
             elif start and not is_blameless:
-                self._blame(errand, death, start, suspects=len(worker.errands))
-            self._dispatcher.close(errand)
+                self._blame(task, death, start, suspects=len(worker.tasks))
+            self._dispatcher.close(task)
         worker.release()
-        if is_blameless or worker.is_retiring or worker.errands:
+        if is_blameless or worker.is_retiring or worker.tasks:
             return
         if worker.is_ready:
             log.warning(
@@ -201,13 +201,11 @@ class Crew:
         else:
             self._start_failed(f"Its process ended while loading ({worker.how_it_ended()}).")
 
-    def _blame(
-        self, errand: Errand, error: str, start: float, suspects: int, kind: str = ""
-    ) -> None:
-        running = 1 if self._spec.is_serial else len(errand.deliveries)
+    def _blame(self, task: Task, error: str, start: float, suspects: int, kind: str = "") -> None:
+        running = 1 if self._spec.is_serial else len(task.deliveries)
         verdict = Verdict.RETRY if suspects == running == 1 else Verdict.RUN_ALONE
         outcome = Outcome([], clock.now() - start, Failure(verdict, error, kind=kind))
-        self._dispatcher.record(errand, [outcome] * running, 0)
+        self._dispatcher.record(task, [outcome] * running, 0)
 
     def _start_failed(self, error: str, *, is_usage: bool = False) -> None:
         self._failed_starts += 1

@@ -13,10 +13,10 @@ from duto.model.plan import FilterSpec, Plan
 from duto.model.policy import Failure, Verdict, after_failure
 from duto.model.records import Death, Delivery, ForwardedHop, Lease, PutBack, Tally
 from duto.model.text import duration, one_line, printable
-from duto.runner.chronicle import Chronicle
+from duto.runner.blob_sweeper import BlobSweeper
+from duto.runner.committer import ROUND_BYTES, Committer
 from duto.runner.headroom import Growth
-from duto.runner.janitor import Janitor
-from duto.runner.link import ROUND_BYTES, Link
+from duto.runner.history import HistoryWriter
 from duto.runner.meter import Meter
 from duto.system import clock
 from duto.worker.protocol import Outcome
@@ -27,26 +27,26 @@ LOGGED_AT_ONCE = 10
 LOG_SECONDS = 5.0
 
 
-class Ledger:
+class OutcomeRecorder:
     def __init__(
         self,
         plan: Plan,
         spec: FilterSpec,
-        links: Mapping[str, Link],
+        committers: Mapping[str, Committer],
         meter: Meter,
-        janitor: Janitor,
+        sweeper: BlobSweeper,
     ) -> None:
-        self.source = links[plan.url_of(spec.pipe)]
-        self.destination = links[plan.url_of(spec.to[0])] if spec.to else self.source
+        self.source = committers[plan.url_of(spec.pipe)]
+        self.destination = committers[plan.url_of(spec.to[0])] if spec.to else self.source
         self.forwarding = 0
         """Inputs whose outputs are on their way to another broker."""
         self.fan_out = dict.fromkeys(spec.to, 1.0)
         """Recent outputs per input."""
         self.growth = Growth(spec.to, removes_input=self.destination is self.source)
         self._spec = spec
-        self._home = links[plan.url]
+        self._home = committers[plan.url]
         self._meter = meter
-        self._janitor = janitor
+        self._sweeper = sweeper
         self._groups_opened = sum(other.of == spec.pipe for other in plan.filters)
         """By each hop. The messages that will call their joins are among its outputs."""
         self._joins_with_capacity = [
@@ -54,7 +54,7 @@ class Ledger:
             for other in plan.filters
             if other.of and other.pipe in spec.to and plan.pipes[other.pipe].capacity
         ]
-        self._chronicle = Chronicle(spec, self._home)
+        self._history = HistoryWriter(spec, self._home)
         self._is_first = True
         self._has_shown_traceback = False
         self._log_allowance = float(LOGGED_AT_ONCE)
@@ -87,7 +87,7 @@ class Ledger:
     def _enter(self, done: list[Delivery], successes: list[Outcome], lease: Lease) -> None:
         if lease is not self.source.lease:
             return
-        self._chronicle.done(done, successes)
+        self._history.done(done, successes)
         given = [outcome.outputs for outcome in successes]
         outputs = [output for outputs in given for output in outputs]
         self._count(given, outputs)
@@ -101,12 +101,12 @@ class Ledger:
             self.source.next.outputs += outputs
             self._finish(done)
             return
-        parcels = [
+        forwarded = [
             ForwardedHop(self._spec.pipe, delivery.envelope.id, outputs)
             for delivery, outputs in zip(done, given, strict=True)
         ]
         self.forwarding += len(done)
-        self.destination.forward(parcels, partial(self._forwarded, done, self.source.lease))
+        self.destination.forward(forwarded, partial(self._forwarded, done, self.source.lease))
 
     def put_back(self, deliveries: Iterable[Delivery]) -> None:
         """Uncharged, for any runner to take."""
@@ -116,7 +116,7 @@ class Ledger:
     def refuse(self, death: Death) -> None:
         """A message that is not to be run."""
         attempt = death.delivery.attempts + 1
-        self._chronicle.unfinished(death.delivery, attempt, 0.0, Ending.DEAD, death.error)
+        self._history.unfinished(death.delivery, attempt, 0.0, Ending.DEAD, death.error)
         self._bury(death)
 
     def _bury(self, death: Death) -> None:
@@ -128,9 +128,9 @@ class Ledger:
     def _finish(self, done: list[Delivery]) -> None:
         self.source.settlement(self._spec.pipe).done += done
         self.source.change_load(self._spec.pipe, -len(done))
-        if self._janitor.keeps(self._spec.pipe):
+        if self._sweeper.keeps(self._spec.pipe):
             self.source.after_commit.append(
-                partial(self._janitor.delete, self._spec.pipe, names_in(done))
+                partial(self._sweeper.delete, self._spec.pipe, names_in(done))
             )
 
     def _forwarded(self, done: list[Delivery], lease: Lease) -> None:
@@ -165,7 +165,7 @@ class Ledger:
         fate = after_failure(self._spec, delivery, failure)
         retried = Ending.DEFERRED if failure.verdict is Verdict.DEFER else Ending.FAILED
         ending = Ending.DEAD if isinstance(fate, Death) else retried
-        self._chronicle.unfinished(delivery, attempt, took, ending, failure.error)
+        self._history.unfinished(delivery, attempt, took, ending, failure.error)
         if failure.verdict in (Verdict.RETRY, Verdict.REJECT):
             self._tally().failed += 1
         if isinstance(fate, Death):

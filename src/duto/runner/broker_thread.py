@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from duto.brokers import open_broker, redact
 from duto.brokers.interface import Queue
-from duto.brokers.waiting import doze
+from duto.brokers.waiting import wait_for_change
 from duto.errors import BrokerUnavailable
 from duto.model.text import duration
-from duto.runner.mailbox import Mailbox
+from duto.runner.event_loop import EventLoop
 from duto.system import clock
 from duto.system.channel import socket_pair
 
@@ -26,12 +26,12 @@ MAX_RETRY_SECONDS = 2.0
 REMINDER_SECONDS = 60.0
 
 
-class Line:
-    def __init__(self, url: str, mailbox: Mailbox, on_hint: Callable[[], None]) -> None:
+class BrokerThread:
+    def __init__(self, url: str, loop: EventLoop, on_hint: Callable[[], None]) -> None:
         self.broker = open_broker(url)
         self.name = redact(url)
         self.is_down = False
-        self._mailbox = mailbox
+        self._loop = loop
         self._on_hint = on_hint
         self._jobs: deque[Any] = deque()
         self._bell, self._ringer = socket_pair()
@@ -65,12 +65,12 @@ class Line:
                     continue
                 if self.broker.changed():
                     changed_at = clock.now()
-                    self._mailbox.post(self._on_hint)
-                doze(self.broker, changed_at, math.inf, self._bell)
+                    self._loop.post(self._on_hint)
+                wait_for_change(self.broker, changed_at, math.inf, self._bell)
                 with suppress(BlockingIOError):
                     self._bell.recv(4096)
         except BaseException as error:
-            self._mailbox.post(partial(_raise, error))
+            self._loop.post(partial(_raise, error))
         finally:
             self.broker.close()
             self._bell.close()
@@ -91,7 +91,7 @@ class Line:
         if self.is_down:
             self.is_down = False
             log.info("%s answers again, after %s.", self.name, duration(clock.now() - began))
-        self._mailbox.post(partial(then, result))
+        self._loop.post(partial(then, result))
 
 
 def _raise(error: BaseException) -> None:

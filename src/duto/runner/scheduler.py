@@ -10,19 +10,19 @@ from duto.constraint.samples import Activity, FilterSample
 from duto.model.plan import FilterSpec
 from duto.model.policy import ISOLATING_STRIKES, unfit_to_run
 from duto.model.records import CLAIM_BYTES, Claim, Delivery, Depth, Reply
-from duto.runner.crew import Crew
-from duto.runner.ledger import Ledger
-from duto.runner.link import GATHER_SECONDS, MAX_CLAIM
-from duto.runner.mailbox import Mailbox
+from duto.runner.committer import GATHER_SECONDS, MAX_CLAIM
+from duto.runner.event_loop import EventLoop
 from duto.runner.meter import Meter
-from duto.runner.process import Errand, WorkerProcess
+from duto.runner.pool import WorkerPool
+from duto.runner.process import Task, WorkerProcess
+from duto.runner.recorder import OutcomeRecorder
 from duto.system import clock
-from duto.worker.protocol import Assignment, Lot, Outcome
+from duto.worker.protocol import Assignment, Chunk, Outcome
 
-LOT_SECONDS = 0.05
+CHUNK_SECONDS = 0.05
 """How much work a serial worker is handed at once."""
-LOT_DEADLINE_SECONDS = 0.1
-MAX_LOT = 1000
+CHUNK_DEADLINE_SECONDS = 0.1
+MAX_CHUNK = 1000
 """Well under a claim, so that a worker and the broker are busy at the same time."""
 STALE_SECONDS = 0.3
 """Messages that no worker has taken by now go back, for other runners."""
@@ -37,23 +37,23 @@ class Room(NamedTuple):
 class Limits(Protocol):
     guards: dict[str, dict[str, int]]
 
-    def claimable(self, station: "Station") -> Room: ...
-    def startable(self, station: "Station") -> Room: ...
+    def claimable(self, scheduler: "FilterScheduler") -> Room: ...
+    def startable(self, scheduler: "FilterScheduler") -> Room: ...
 
 
-class Station:
+class FilterScheduler:
     def __init__(
         self,
         spec: FilterSpec,
         assignment: Assignment,
-        mailbox: Mailbox,
-        ledger: Ledger,
+        loop: EventLoop,
+        recorder: OutcomeRecorder,
         meter: Meter,
         limits: Limits,
     ) -> None:
         self.spec = spec
-        self.ledger = ledger
-        self.crew = Crew(spec, assignment, mailbox, self)
+        self.recorder = recorder
+        self.pool = WorkerPool(spec, assignment, loop, self)
         self.is_open = False
         self.is_paused = False
         self.held = 0
@@ -64,7 +64,7 @@ class Station:
         self._waiting_since = 0.0
         self._service: float | None = None
         self._body_bytes = 0.0
-        self._lot_numbers = count()
+        self._chunk_numbers = count()
         self._is_dry = False
         self._ready_at = math.inf
         self._strikes = 0
@@ -122,7 +122,7 @@ class Station:
         fit = []
         for delivery in claimed:
             if death := unfit_to_run(delivery, now):
-                self.ledger.refuse(death)
+                self.recorder.refuse(death)
             else:
                 fit.append(delivery)
         return fit
@@ -133,13 +133,15 @@ class Station:
         self.held, self._is_dry = 0, False
 
     def _wanted(self, spare_seconds: float = 0.0) -> int:
-        ledger = self.ledger
+        recorder = self.recorder
         self._full_pipe = None
         if self.is_paused or not self.is_open or (self._strikes >= ISOLATING_STRIKES and self.held):
             return 0
-        if ledger.forwarding > MAX_CLAIM or (ledger.forwarding and ledger.destination.line.is_down):
+        if recorder.forwarding > MAX_CLAIM or (
+            recorder.forwarding and recorder.destination.thread.is_down
+        ):
             return 0
-        if ledger.destination.overflow:
+        if recorder.destination.overflow:
             return 0
         if (wanted := self._shortfall(spare_seconds)) <= 0:
             return 0
@@ -149,30 +151,30 @@ class Station:
         return int(min(wanted, room))
 
     def _shortfall(self, spare_seconds: float = 0.0) -> int:
-        spec, serving = self.spec, self.crew.serving
-        wanted = sum(map(self._free_slots_of, serving)) * (spec.batch or self._lot_size())
+        spec, serving = self.spec, self.pool.serving
+        wanted = sum(map(self._free_slots_of, serving)) * (spec.batch or self._chunk_size())
         if self._service is not None and spec.rate is None and not self._strikes:
             # Enough in hand to keep the workers busy while the next commit is under way.
-            horizon = min(max(LOT_SECONDS, 3 * self.ledger.source.round_seconds), 0.1)
+            horizon = min(max(CHUNK_SECONDS, 3 * self.recorder.source.round_seconds), 0.1)
             ahead = len(serving) * spec.concurrency * (horizon + spare_seconds) / self._service
             wanted += int(min(ahead, MAX_CLAIM, CLAIM_BYTES / max(self._body_bytes, 1)))
         return min(wanted - len(self._waiting), MAX_CLAIM)
 
-    def _lot_size(self) -> int:
+    def _chunk_size(self) -> int:
         if self._service is None or not self.spec.is_serial or self._strikes:
             return 1
-        return max(1, min(int(LOT_SECONDS / self._service), MAX_LOT))
+        return max(1, min(int(CHUNK_SECONDS / self._service), MAX_CHUNK))
 
     def _free_slots_of(self, worker: WorkerProcess) -> int:
-        errands = worker.errands
-        if len(errands) == 1 and next(iter(errands.values())).is_alone:
+        tasks = worker.tasks
+        if len(tasks) == 1 and next(iter(tasks.values())).is_alone:
             return 0
-        return int(max(0, min(self.spec.concurrency - len(errands), worker.calls_left)))
+        return int(max(0, min(self.spec.concurrency - len(tasks), worker.calls_left)))
 
     # Dispatching
 
     def dispatch(self, now: float) -> None:
-        serving = self.crew.serving
+        serving = self.pool.serving
         is_held_up = False
         if self._waiting:
             room, pipe = self._limits.startable(self)
@@ -186,7 +188,7 @@ class Station:
                     self._give_up_waiting()
         if self._ready_at < now:
             self._is_dry, self._ready_at = False, math.inf
-        self._busy_slots = sum(len(worker.errands) for worker in serving)
+        self._busy_slots = sum(len(worker.tasks) for worker in serving)
         self._free_slots = len(serving) * self.spec.concurrency - self._busy_slots
         if self.is_paused:
             self._idleness = Activity.PAUSED
@@ -200,17 +202,17 @@ class Station:
             self._idleness = Activity.BROKER
 
     def _hand_out(self, serving: list[WorkerProcess], now: float) -> None:
-        free = sorted(filter(self._free_slots_of, serving), key=lambda worker: len(worker.errands))
+        free = sorted(filter(self._free_slots_of, serving), key=lambda worker: len(worker.tasks))
         for index, worker in enumerate(free):
             fair_share = math.ceil(len(self._waiting) / (len(free) - index))
-            lots: list[Lot] = []
+            chunks: list[Chunk] = []
             while fair_share > 0 and self._free_slots_of(worker):
-                if not (deliveries := self._next_lot(worker, fair_share, now)):
+                if not (deliveries := self._next_chunk(worker, fair_share, now)):
                     break
                 fair_share -= len(deliveries)
-                lots.append(self._assign(worker, deliveries, now))
-            if lots:
-                worker.send(*lots)
+                chunks.append(self._assign(worker, deliveries, now))
+            if chunks:
+                worker.send(*chunks)
                 self._waiting_since = now
         is_stale = now - self._waiting_since > STALE_SECONDS + (
             self.spec.batch_wait if self.spec.batch else 0
@@ -219,71 +221,71 @@ class Station:
             self._service = max(self._service or 0.0, STALE_SECONDS * self.spec.concurrency)
             self._give_up_waiting()
 
-    def _next_lot(self, worker: WorkerProcess, fair_share: int, now: float) -> list[Delivery]:
+    def _next_chunk(self, worker: WorkerProcess, fair_share: int, now: float) -> list[Delivery]:
         waiting, spec = self._waiting, self.spec
         if not waiting:
             return []
         if _runs_alone(waiting[0]):
-            return [] if worker.errands else [waiting.popleft()]
+            return [] if worker.tasks else [waiting.popleft()]
         if spec.is_serial:
             room = self._limits.startable(self).messages
-            size = int(min(self._lot_size(), fair_share, worker.calls_left, room))
+            size = int(min(self._chunk_size(), fair_share, worker.calls_left, room))
             return [waiting.popleft() for _ in range(min(size, len(waiting)))]
         size = spec.batch or 1
         if len(waiting) < size and now < self._waiting_since + spec.batch_wait:
             return []
-        lot: list[Delivery] = []
-        while waiting and len(lot) < size and not _runs_alone(waiting[0]):
-            lot.append(waiting.popleft())
-        return lot
+        chunk: list[Delivery] = []
+        while waiting and len(chunk) < size and not _runs_alone(waiting[0]):
+            chunk.append(waiting.popleft())
+        return chunk
 
-    def _assign(self, worker: WorkerProcess, deliveries: list[Delivery], now: float) -> Lot:
-        lot = Lot(next(self._lot_numbers), deliveries, now + LOT_DEADLINE_SECONDS)
+    def _assign(self, worker: WorkerProcess, deliveries: list[Delivery], now: float) -> Chunk:
+        chunk = Chunk(next(self._chunk_numbers), deliveries, now + CHUNK_DEADLINE_SECONDS)
         if self._limits.guards[self.spec.pipe]:
-            lot.max_outputs = len(deliveries)  # The places that its messages keep.
+            chunk.max_outputs = len(deliveries)  # The places that its messages keep.
         if self.spec.is_serial:
-            worker.slate.clear()
+            worker.progress.clear()
         else:
             worker.calls_left -= 1
-        lease, is_alone = self.ledger.source.lease, _runs_alone(deliveries[0])
-        worker.errands[lot.number] = Errand(deliveries, lease, now, lot.deadline, is_alone)
-        return lot
+        lease, is_alone = self.recorder.source.lease, _runs_alone(deliveries[0])
+        worker.tasks[chunk.number] = Task(deliveries, lease, now, chunk.deadline, is_alone)
+        return chunk
 
     def _give_up_waiting(self) -> None:
-        self.ledger.put_back(self._waiting)
+        self.recorder.put_back(self._waiting)
         self.held -= len(self._waiting)
         self._waiting.clear()
         self._is_dry = False
 
-    # What the crew reports
+    # What the pool reports
 
-    def record(self, errand: Errand, outcomes: list[Outcome], size: int) -> None:
+    def record(self, task: Task, outcomes: list[Outcome], size: int) -> None:
         seconds = self._meter.time_calls(outcomes)
         each = max(seconds / len(outcomes), 1e-7)
         # Quick to believe that calls are slow, since too large a claim costs more than too small.
         self._service = each if self._service is None else max(each, (each + self._service) / 2)
-        first = errand.recorded
-        errand.recorded += len(outcomes)
-        errand.recorded_seconds += seconds
-        if errand.lease is self.ledger.source.lease:
+        first = task.recorded
+        task.recorded += len(outcomes)
+        task.recorded_seconds += seconds
+        if task.lease is self.recorder.source.lease:
             self.held -= len(outcomes)
-            self.ledger.record(errand.deliveries[first:], outcomes, size)
+            self.recorder.record(task.deliveries[first:], outcomes, size)
 
-    def take_back(self, errand: Errand, keep: int) -> None:
-        if errand.recorded < len(errand.deliveries):
-            self._service = max(self._service or 0.0, LOT_DEADLINE_SECONDS)
-        self._requeue(errand, keep)
+    def take_back(self, task: Task, keep: int) -> None:
+        if task.recorded < len(task.deliveries):
+            self._service = max(self._service or 0.0, CHUNK_DEADLINE_SECONDS)
+        self._requeue(task, keep)
 
-    def close(self, errand: Errand) -> None:
-        self._requeue(errand, errand.recorded)
-        overhead = clock.now() - errand.sent_at - errand.recorded_seconds
-        self._meter.move_to_broker(max(0.0, overhead) if errand.recorded else 0.0)
+    def close(self, task: Task) -> None:
+        self._requeue(task, task.recorded)
+        overhead = clock.now() - task.sent_at - task.recorded_seconds
+        self._meter.move_to_broker(max(0.0, overhead) if task.recorded else 0.0)
 
-    def _requeue(self, errand: Errand, keep: int) -> None:
-        if errand.deliveries[keep:] and errand.lease is self.ledger.source.lease:
-            self._waiting.extendleft(reversed(errand.deliveries[keep:]))
+    def _requeue(self, task: Task, keep: int) -> None:
+        if task.deliveries[keep:] and task.lease is self.recorder.source.lease:
+            self._waiting.extendleft(reversed(task.deliveries[keep:]))
             self._waiting_since = clock.now()
-        del errand.deliveries[keep:]
+        del task.deliveries[keep:]
 
     # Measuring
 
@@ -295,12 +297,12 @@ class Station:
             meter.sample.full_pipe = self._full_pipe
 
     def sample(self, now: float) -> FilterSample:
-        depth = self.ledger.source.depths.get(self.spec.pipe, Depth())
-        sample = self._meter.take(depth, self.crew.new_usage())
+        depth = self.recorder.source.depths.get(self.spec.pipe, Depth())
+        sample = self._meter.take(depth, self.pool.new_usage())
         sample.backlog += len(self._waiting)
-        sample.workers = self.crew.target
-        sample.is_starting = self.crew.is_growing
-        starts = [e.sent_at for worker in self.crew.workers for e in worker.errands.values()]
+        sample.workers = self.pool.target
+        sample.is_starting = self.pool.is_growing
+        starts = [e.sent_at for worker in self.pool.workers for e in worker.tasks.values()]
         sample.longest_call = now - min(starts, default=now)
         return sample
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from duto.system.channel import socket_pair
 
 
-class Mailbox:
+class EventLoop:
     def __init__(self) -> None:
         self.selector = selectors.DefaultSelector()
         self._posted: deque[Callable[[], None]] = deque()

@@ -4,7 +4,7 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from duto.blobs import shelf_of
+from duto.blobs import blob_store_of
 from duto.blobs.sweeping import sweep
 from duto.brokers import open_broker
 from duto.model.plan import Plan
@@ -15,13 +15,13 @@ log = logging.getLogger("duto")
 SWEEP_SECONDS = 60.0
 
 
-class Janitor:
+class BlobSweeper:
     def __init__(self, plan: Plan, pipes: set[str]) -> None:
         self._plan = plan
-        self._shelves = {
-            pipe: shelf
+        self._blob_stores = {
+            pipe: blob_store
             for pipe in pipes
-            if (shelf := shelf_of(pipe, plan.url_of(pipe), plan.pipes[pipe]))
+            if (blob_store := blob_store_of(pipe, plan.url_of(pipe), plan.pipes[pipe]))
         }
         if any("memory://" in (plan.pipes[pipe].blobs or "") for pipe in pipes):
             log.warning(
@@ -32,11 +32,11 @@ class Janitor:
         self._swept_at = clock.now()
 
     def keeps(self, pipe: str) -> bool:
-        return pipe in self._shelves
+        return pipe in self._blob_stores
 
     def delete(self, pipe: str, names: list[str]) -> None:
         if names:
-            self._thread.submit(self._shelves[pipe].delete, names)
+            self._thread.submit(self._blob_stores[pipe].delete, names)
 
     def sweep_if_due(self, now: float) -> None:
         if now - self._swept_at > SWEEP_SECONDS:
@@ -44,7 +44,7 @@ class Janitor:
 
     def sweep(self) -> None:
         self._swept_at = clock.now()
-        for pipe in self._shelves:
+        for pipe in self._blob_stores:
             self._thread.submit(self._sweep, pipe)
 
     def close(self) -> None:
@@ -52,8 +52,8 @@ class Janitor:
 
     def _sweep(self, pipe: str) -> None:
         try:
-            if self._shelves[pipe].listing():
+            if self._blob_stores[pipe].listing():
                 with closing(open_broker(self._plan.url_of(pipe))) as broker:
-                    sweep(self._shelves[pipe], broker, pipe)
+                    sweep(self._blob_stores[pipe], broker, pipe)
         except Exception as error:
             log.warning("The blobs of %r were not swept: %s", pipe, error)

@@ -40,7 +40,7 @@ class MissingBlob(DutoError):
     """No retry will bring the body back."""
 
 
-class Shelf:
+class BlobStore:
     def __init__(self, location: str, broker_url: str, pipe: str) -> None:
         self.threshold = min(COMFORTABLE_BYTES, traits_of(broker_url).max_body_bytes)
         self._shown = without_secrets(location)
@@ -106,8 +106,8 @@ class Shelf:
 
 
 @cache
-def shelf_of(pipe: str, broker_url: str, options: PipeOptions) -> Shelf | None:
-    return None if options.blobs is None else Shelf(options.blobs, broker_url, pipe)
+def blob_store_of(pipe: str, broker_url: str, options: PipeOptions) -> BlobStore | None:
+    return None if options.blobs is None else BlobStore(options.blobs, broker_url, pipe)
 
 
 def age_of(name: str) -> float:
@@ -115,12 +115,12 @@ def age_of(name: str) -> float:
     return clock.wall() - int(found[3], 16) / 1000 if found else 0.0
 
 
-def with_body(envelope: Envelope, shelf: Shelf | None) -> Envelope:
+def with_body(envelope: Envelope, blob_store: BlobStore | None) -> Envelope:
     if envelope.blob is None:
         return envelope
-    if shelf is None:
+    if blob_store is None:
         raise MissingBlob("The message's body is a blob. Give the pipeline its blobs= location.")
-    return replace(envelope, body=shelf.get(envelope.blob), blob=None)
+    return replace(envelope, body=blob_store.get(envelope.blob), blob=None)
 
 
 def names_in(deliveries: Iterable[Delivery]) -> list[str]:

@@ -12,7 +12,7 @@ from duto.model.plan import FilterSpec, Plan
 log = logging.getLogger("duto")
 
 
-class Neighbourhood(NamedTuple):
+class Fleet(NamedTuple):
     """What operators have asked for, and who else is running."""
 
     paused: set[str]
@@ -24,16 +24,16 @@ class Neighbourhood(NamedTuple):
         return {pipe for runner in self.runners for pipe in runner.workers}
 
 
-def look_around(broker: Queue) -> Neighbourhood:
+def look_around(broker: Queue) -> Fleet:
     catalog = Catalog(broker)
-    return Neighbourhood(catalog.paused, catalog.scaled, live_runners(broker))
+    return Fleet(catalog.paused, catalog.scaled, live_runners(broker))
 
 
-def enrol(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> None:
+def register(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> None:
     """After the runner's own note is up, so that of two rivals at least one sees the other."""
     here = [spec for spec in served if plan.url_of(spec.pipe) == url]
-    neighbourhood = look_around(broker)
-    for runner in neighbourhood.runners:
+    fleet = look_around(broker)
+    for runner in fleet.runners:
         for spec in here:
             if runner.pipeline != plan.name and spec.pipe in runner.workers:
                 raise UsageError(
@@ -49,4 +49,4 @@ def enrol(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> None
         for spec in here:
             broker.set_ordered(spec.pipe, spec.ordered)
     if url == plan.url:
-        Catalog(broker).publish(plan, neighbourhood.served, without_secrets)
+        Catalog(broker).publish(plan, fleet.served, without_secrets)
