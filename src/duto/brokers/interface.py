@@ -107,7 +107,8 @@ class Queue(ABC):
           repeat of a `last` round cannot tell, and may raise `LeaseLost` although it committed.
         - `Conflict` means that nothing was committed, and the round's number is still unused.
         - Recovery takes a lease's messages back all at once, and adds a strike to those of a
-          runner. A runner gets a message with strikes as the only one of its claim.
+          runner. The messages of a runner's claim all have the same strikes, and with any they
+          are at most `most_suspects`.
         - A message that is put back keeps its id and its place in the order of arrival.
         """
 

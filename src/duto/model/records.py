@@ -13,7 +13,14 @@ In a claim, a message that calls a join counts with its parts.
 """
 MAX_GROWTH = 2
 """A hop that adds over this many times what it removes must wait for a full broker."""
+SUSPECT_LIMITS = (128, 8, 1)
+"""By strikes. Each step costs a runner's life, so the search narrows faster than by halves."""
 _OVERHEAD_BYTES = 300
+
+
+def most_suspects(strikes: int) -> int:
+    """How many messages with this many strikes, one or more, a runner's claim may have."""
+    return SUSPECT_LIMITS[min(strikes, len(SUSPECT_LIMITS)) - 1]
 
 
 def stored_bytes(envelopes: list[Envelope]) -> int:
