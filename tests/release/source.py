@@ -1,0 +1,33 @@
+"""A release's own code, as a separate process.
+
+The archive is `git archive COMMIT src | xz`, kept because a checkout may have no history.
+"""
+
+import compileall
+import tarfile
+from pathlib import Path
+
+from tests.project import Project
+
+LATEST = Path(__file__).with_name("v1")
+
+
+def unpack(release, folder):
+    """Gives the folder to import it from."""
+    with tarfile.open(release / "src.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
+        archive.extractall(folder)
+    compileall.compile_dir(folder, quiet=1)
+    return folder / "src"
+
+
+class ReleasedProject(Project):
+    """Its commands run the Duto in `source`. Its `app` is still this version's."""
+
+    def __init__(self, folder, url, source):
+        super().__init__(folder, url)
+        self._source = source
+
+    @property
+    def environment(self):
+        return super().environment | {"PYTHONPATH": str(self._source)}
