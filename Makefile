@@ -3,7 +3,7 @@ BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check
 SMOKE_TESTS = tests/examples/test_real_books.py tests/api/test_embedding.py
 
-.PHONY: demo test lint bench bench-all chaos matrix smoke bytecode
+.PHONY: demo test lint bench bench-all chaos model matrix smoke bytecode
 
 demo: .venv/for-examples
 	$(BIN)/python examples/books/demo.py
@@ -29,6 +29,11 @@ bench-all: bench
 
 chaos: .venv/for-tests bytecode
 	$(BIN)/python -m tests.chaos
+
+# For example: make model SEED=7
+model: .venv/for-tests
+	$(BIN)/pytest tests/brokers/model -n 3 --timeout 0 --model-examples 1000 --model-shrink \
+		--model-seed $(or $(SEED),$(shell date +%s))
 
 # For example: make matrix LEGS="3.14 windows" PDFS=/data/books
 matrix: | $(BIN)/pip

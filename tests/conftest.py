@@ -21,6 +21,9 @@ TESTS = Path(__file__).parent
 def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="only SQLite: no server and no browser")
     parser.addoption("--pdfs", metavar="DIR", help="run the books example on these PDFs")
+    parser.addoption("--model-examples", type=int, default=40, help="for the state machine")
+    parser.addoption("--model-seed", type=int, default=0, help="for the state machine")
+    parser.addoption("--model-shrink", action="store_true", help="shorten its failing example")
 
 
 def pytest_configure(config):

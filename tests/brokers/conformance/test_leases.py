@@ -83,18 +83,14 @@ def test_a_repeated_round_applies_once_and_strands_nothing(broker, runner):
 
 
 @pytest.mark.needs("store")
-def test_recovered_messages_carry_strikes_and_come_one_by_one(broker, connect):
-    broker.send([message("a"), message("b")])
-    Holder(connect(), seconds=0.05).claim()
-    broker.send([message("c"), message("d")])
-    time.sleep(0.1)
-    second = Holder(connect(), seconds=0.05)
-    assert [(d.strikes, *texts([d])) for d in second.claim(recover=True)] == [(1, "a")]
-    time.sleep(0.1)
-    third = Holder(connect())
-    claims = [third.claim(recover=True) for _ in range(3)]
-    assert [texts(claimed) for claimed in claims] == [["a"], ["b"], ["c", "d"]]
-    assert [claimed[0].strikes for claimed in claims] == [2, 1, 0]
+def test_recovered_messages_come_in_ever_smaller_claims(broker, connect):
+    broker.send([message(n) for n in range(200)])
+    claims = []
+    for _ in range(5):
+        claimed = Holder(connect(), seconds=0.01).claim(1000, recover=True)
+        claims.append((len(claimed), {delivery.strikes for delivery in claimed}))
+        time.sleep(0.02)
+    assert claims == [(200, {0}), (128, {1}), (8, {2}), (1, {3}), (1, {4})]
 
 
 @pytest.mark.needs("store")

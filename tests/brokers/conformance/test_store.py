@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement, Tally
+from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement, Tally, Write
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 
 pytestmark = pytest.mark.needs("store")
@@ -64,7 +64,7 @@ def test_purging_or_deleting_releases_a_dedupe_key(broker, runner):
     assert texts(broker.peek("in")) == ["d2", "p2"]
 
 
-def test_a_repeated_parcel_is_dropped_whole(broker):
+def test_a_repeated_hop_is_dropped_whole(broker):
     broker.forward(
         [ForwardedHop("far", "1", [message("a")]), ForwardedHop("far", "1", [message("twin")])]
     )
@@ -95,10 +95,11 @@ def test_only_live_runners_are_listed(broker, runner, connect):
     assert broker.runners() == {}
 
 
-def test_records_are_set_replaced_and_removed(broker, connect):
-    broker.write_records({"a": b"1", "b": b"\xff"})
-    broker.write_records({"a": None, "b": b"\x00", "c": b"3"})
-    assert connect().records() == {"b": b"\x00", "c": b"3"}
+def test_values_are_set_replaced_and_removed(broker, connect):
+    broker.write([Write("a", b"1"), Write("b", b"\xff")])
+    broker.write([Write("a", delete=True), Write("b", b"\x00"), Write("c", b"3")])
+    found = connect().values([""])
+    assert {name: value.data for name, value in found.items()} == {"b": b"\x00", "c": b"3"}
 
 
 def test_a_journal_is_bounded_by_size_and_age(broker, runner):

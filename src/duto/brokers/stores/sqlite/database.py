@@ -1,4 +1,4 @@
-"""The connection to the file: opening, migrating, locking and surviving `fork()`."""
+"""The connection to the file: opening, locking and surviving `fork()`."""
 
 import logging
 import os
@@ -11,7 +11,8 @@ from pathlib import Path
 
 import apsw
 
-from duto.brokers.stores.sqlite.schema import APPLICATION_ID, MIGRATIONS
+from duto.brokers.interface import FORMAT, refuse_if_newer
+from duto.brokers.stores.sqlite.schema import APPLICATION_ID, migrate
 from duto.errors import BrokerError, BrokerUnavailable, DutoError, UsageError, descriptor_shortage
 from duto.system import clock
 
@@ -34,12 +35,13 @@ class Database:
             _databases.add(self)
 
     @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[apsw.Connection]:
+    def transaction(self, *, write: bool) -> Iterator[tuple[apsw.Connection, int]]:
+        """Gives the format too, since another process may upgrade the file at any time."""
         with self._in_use:
             try:
                 connection = self._connection or self._connect()
                 with _transaction(connection, write=write):
-                    yield connection
+                    yield connection, self._format(connection)
             except apsw.Error as error:
                 self.close()
                 raise self._explain(error) from error
@@ -67,8 +69,8 @@ class Database:
             connection.set_busy_handler(_LockWaiter(self.path))
             # Checked before anything is written, so that a stranger's file stays untouched.
             with _transaction(connection, write=False):
-                version = self._format_version(connection)
-            if version == 0 and not self._create:
+                is_new = self._is_new(connection)
+            if is_new and not self._create:
                 raise self._missing()
             _use_wal(connection)
             connection.execute(
@@ -77,35 +79,32 @@ class Database:
                 # Most pages of a busy pipe are rewritten before a checkpoint this late.
                 "PRAGMA wal_autocheckpoint = 8000"
             ).fetchall()
-            if version < len(MIGRATIONS):
-                self._migrate(connection)
+            if is_new:
+                with _transaction(connection, write=True):
+                    if self._is_new(connection):  # Another process may have got there first.
+                        migrate(connection, 0, lambda done, total: None)
         except BaseException:
             connection.close(force=True)
             raise
         self._connection = connection
         return connection
 
-    def _format_version(self, connection: apsw.Connection) -> int:
+    def _is_new(self, connection: apsw.Connection) -> bool:
         owner = connection.execute("PRAGMA application_id").get
-        if owner != APPLICATION_ID:
-            if owner or connection.execute("SELECT count(*) FROM sqlite_schema").get:
-                raise self._foreign()
-            return 0
-        version: int = connection.execute("PRAGMA user_version").get
-        if version > len(MIGRATIONS):
-            raise UsageError(
-                f"{self.path} was written by a newer Duto (format {version}; this one reads up to "
-                f"{len(MIGRATIONS)}). Upgrade Duto to open it."
-            )
-        return version
+        if owner == APPLICATION_ID:
+            return False
+        if owner or connection.execute("SELECT count(*) FROM sqlite_schema").get:
+            raise self._foreign()
+        return True
 
-    def _migrate(self, connection: apsw.Connection) -> None:
-        with _transaction(connection, write=True):
-            # Read again under the lock: another process may have got there first.
-            for migration in MIGRATIONS[self._format_version(connection) :]:
-                connection.execute(migration)
-            connection.pragma("application_id", APPLICATION_ID)
-            connection.pragma("user_version", len(MIGRATIONS))
+    def _format(self, connection: apsw.Connection) -> int:
+        version: int = connection.execute("PRAGMA user_version").get
+        if version > FORMAT:
+            oldest_writer = version
+            if connection.table_exists("main", "format"):
+                oldest_writer = connection.execute("SELECT oldest_writer FROM format").get
+            refuse_if_newer(str(self.path), version, oldest_writer)
+        return version
 
     def _missing(self) -> UsageError:
         return UsageError(

@@ -1,6 +1,7 @@
 """Groups that wait for a join, inside one transaction."""
 
 from collections import Counter
+from typing import Any
 
 import apsw
 
@@ -18,6 +19,8 @@ class Groups:
         """Count a new message in its groups. True if it waits here, and is not to be queued."""
         envelope = message.envelope
         envelope.sent_at = self._now
+        if envelope.original is not None and not self._open(message):
+            return True
         for member in envelope.groups or ():
             if member.join == message.pipe:
                 self._db.execute(
@@ -26,12 +29,15 @@ class Groups:
                 )
                 return self._db.changes() > 0
             self._changes[member.group] += 1
-        if envelope.original is None:
+        return envelope.original is not None
+
+    def _open(self, caller: Outgoing) -> bool:
+        """False if the group is open already."""
+        envelope, row = caller.envelope, (caller.pipe, caller.envelope.trace, self._now)
+        self._db.execute("INSERT OR IGNORE INTO groups VALUES (?, ?, ?, ?, 0)", (envelope.id, *row))
+        if not self._db.changes():
             return False
-        self._db.execute(
-            "INSERT INTO groups VALUES (?, ?, ?, ?, 0); INSERT INTO parts VALUES (?, NULL, ?)",
-            (envelope.id, message.pipe, envelope.trace, self._now, envelope.id, pack(envelope)),
-        )
+        self._db.execute("INSERT INTO parts VALUES (?, NULL, ?)", (envelope.id, pack(envelope)))
         self._changes[envelope.id] += 0
         return True
 
@@ -49,22 +55,25 @@ class Groups:
         for member in envelope.groups or ():
             self._discard_group(member.group)
 
-    def discard_all(self, pipe: str) -> None:
-        for (group,) in list(self._db.execute("SELECT id FROM groups WHERE pipe = ?", (pipe,))):
+    def discard_some(self, pipe: str) -> bool:
+        found = list(self._db.execute("SELECT id FROM groups WHERE pipe = ? LIMIT 500", (pipe,)))
+        for (group,) in found:
             self._discard_group(group)
+        return bool(found)
 
     def complete(self) -> list[Outgoing]:
-        """Write the counts, and give the messages that can now call their joins."""
-        callers = []
+        """Write the counts, and give the messages that can now call their joins, oldest first."""
+        callers = {}
         for group, change in self._changes.items():
             found = self._db.execute(
                 "UPDATE groups SET pending = pending + ? WHERE id = ? RETURNING pipe, pending",
                 (change, group),
             ).get
-            if found is not None and found[1] == 0 and (caller := self._close(group)):
-                callers.append(Outgoing(found[0], caller))
+            if found is not None and found[1] == 0:
+                number, caller = self._close(group)
+                callers[number] = Outgoing(found[0], unpack(caller))
         self._changes.clear()
-        return callers
+        return [callers[number] for number in sorted(callers)]
 
     def parts(self, group: str) -> list[Envelope]:
         rows = self._db.execute(
@@ -82,18 +91,17 @@ class Groups:
         )
         return OpenGroups(count, [Group(*row) for row in rows])
 
-    def _close(self, group: str) -> Envelope | None:
-        if self._db.execute("DELETE FROM groups WHERE id = ? RETURNING id", (group,)).get is None:
-            return None
-        return unpack(
-            self._db.execute(
-                "DELETE FROM parts WHERE group_id = ? AND path IS NULL RETURNING envelope", (group,)
-            ).get
-        )
+    def _close(self, group: str) -> Any:
+        """The number and bytes of its waiting message, or None if it is not open."""
+        return self._db.execute(
+            "DELETE FROM groups WHERE id = ?;"
+            "DELETE FROM parts WHERE group_id = ? AND path IS NULL RETURNING rowid, envelope",
+            (group, group),
+        ).get
 
     def _discard_group(self, group: str) -> None:
-        if caller := self._close(group):
-            self.discard(caller)
+        if closed := self._close(group):
+            self.discard(unpack(closed[1]))
 
     def _drop_parts(self, group: str) -> None:
         self._db.execute("DELETE FROM parts WHERE group_id = ?", (group,))

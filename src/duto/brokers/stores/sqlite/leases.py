@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import apsw
+import msgspec
 
 from duto.brokers.stores.sqlite.queue import Queues
 from duto.errors import LeaseLost
-from duto.model.records import Lease, Round
+from duto.model.records import Lease, Reply, Round
 
 
 class LeaseRow(NamedTuple):
@@ -41,12 +42,23 @@ class Leases:
         )
         return LeaseRow(self._db.last_insert_rowid(), 0, 0)
 
-    def renew(self, number: int, round: Round, claimed: bytes) -> None:
+    def renew(self, number: int, round: Round, reply: Reply) -> None:
+        claimed = msgspec.json.encode([d.receipt for each in reply.claimed.values() for d in each])
         self._db.execute(
             "UPDATE leases SET expires_at = ?, round = ?, last_claimed = ?, "
             "note = coalesce(?, note) WHERE number = ?",
             (self._now + round.lease.seconds, round.number, claimed, round.note, number),
         )
+
+    def repeat(self, number: int, round: Round) -> Reply:
+        """The round had committed although it reported a fault."""
+        kept = self._db.execute("SELECT last_claimed FROM leases WHERE number = ?", (number,)).get
+        last_claimed, reply = msgspec.json.decode(kept, type=set[int]), Reply(now=self._now)
+        for claim in round.claims:
+            held = self._queues.in_flight(claim.pipe, number)
+            if again := [delivery for delivery in held if delivery.receipt in last_claimed]:
+                reply.claimed[claim.pipe] = again
+        return reply
 
     def close(self, number: int, *, strike: bool) -> None:
         self._queues.release_lease(number, strike=strike)
@@ -63,9 +75,10 @@ class Leases:
             if (expired and expires_at < self._now) or (dead and _is_dead(machine, pid)):
                 self.close(number, strike=is_runner)
 
-    def notes(self) -> dict[str, bytes]:
+    def live_runners(self) -> dict[str, bytes | None]:
+        """Their notes, by lease id."""
         rows = self._db.execute(
-            "SELECT id, note, machine, pid FROM leases WHERE note NOT NULL AND expires_at >= ?",
+            "SELECT id, note, machine, pid FROM leases WHERE is_runner AND expires_at >= ?",
             (self._now,),
         )
         return {id: note for id, note, machine, pid in rows if not _is_dead(machine, pid)}

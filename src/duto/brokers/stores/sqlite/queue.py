@@ -10,18 +10,23 @@ import apsw
 import msgspec
 
 from duto.brokers.stores.ranges import runs
+from duto.brokers.stores.sqlite.groups import Groups
+from duto.brokers.stores.sqlite.pipes import PipeRow, Pipes
 from duto.brokers.stores.sqlite.schema import State
 from duto.model.envelope import Envelope, Outgoing, pack, unpack, unpack_all
-from duto.model.records import CLAIM_BYTES, Death, Delivery, Depth, PutBack
+from duto.model.records import (
+    CLAIM_BYTES,
+    DeadLetter,
+    Death,
+    Delivery,
+    Depth,
+    PutBack,
+    most_suspects,
+)
 
 READY, DELAYED, HELD, IN_FLIGHT, DEAD = map(int, State)
 EVERYTHING = 2**62
 PAGE = 500
-
-
-class PipeRow(NamedTuple):
-    id: int
-    ordered: bool
 
 
 class Stored(NamedTuple):
@@ -33,28 +38,16 @@ class Stored(NamedTuple):
 
 
 class Queues:
-    def __init__(self, db: apsw.Connection, now: float) -> None:
+    def __init__(self, db: apsw.Connection, now: float, pipes: Pipes, groups: Groups) -> None:
         self._db = db
         self._now = now
         self._now_ms = math.floor(now * 1000)
-        self._pipes: dict[str, PipeRow] = {}
-
-    def find(self, name: str) -> PipeRow | None:
-        if name not in self._pipes:
-            found = self._db.execute("SELECT id, ordered FROM pipes WHERE name = ?", (name,)).get
-            if found is None:
-                return None
-            self._pipes[name] = PipeRow(*found)
-        return self._pipes[name]
-
-    def pipe(self, name: str) -> PipeRow:
-        if (found := self.find(name)) is None:
-            self._db.execute("INSERT INTO pipes (name) VALUES (?)", (name,))
-            found = self._pipes[name] = PipeRow(self._db.last_insert_rowid(), False)
-        return found
+        self._pipes = pipes
+        self._groups = groups
 
     def add(self, name: str, messages: Sequence[Outgoing]) -> None:
-        pipe = self.pipe(name)
+        pipe = self._pipes[name]
+        self._pipes.add_load(pipe, len(messages))
         first = self._db.execute("SELECT coalesce(max(seq), 0) + 1 FROM messages").get
         envelopes = [message.envelope for message in messages]
         for envelope in envelopes:
@@ -81,12 +74,12 @@ class Queues:
             self._index_keys(pipe, [(seq, message.envelope) for seq, message in numbered])
         self._enqueue(pipe, [PutBack(Delivery(seq, m.envelope), m.delay) for seq, m in numbered])
 
-    def claim(self, name: str, lease: int, limit: int, *, isolate: bool) -> list[Delivery]:
-        pipe = self.pipe(name)
-        self.wake_due(pipe)
+    def claim(self, name: str, lease: int, limit: int, *, is_runner: bool) -> list[Delivery]:
+        pipe = self._pipes[name]
+        self._wake_due(pipe)
         claimed = self._read_at_once(pipe, limit)
         if claimed is None:
-            claimed = self._read_by_row(pipe, limit, isolate=isolate)
+            claimed = self._read_by_row(pipe, limit, is_runner=is_runner)
         if claimed:
             taken = (
                 f"FROM queue WHERE pipe = :pipe AND state = {READY} AND (place, seq) <= (:p, :s)"
@@ -100,7 +93,7 @@ class Queues:
         return claimed
 
     def _read_at_once(self, pipe: PipeRow, limit: int) -> list[Delivery] | None:
-        """The next ready messages, unless one is large or has failed before."""
+        """The next ready messages, unless one is large, has failed before or calls a join."""
         count, plain, seqs, packed = self._db.execute(
             "SELECT count(*), count(plain), json_group_array(seq), "
             "CAST(group_concat(plain, '') AS BLOB) FROM (SELECT seq, iif(attempts + strikes + "
@@ -109,25 +102,42 @@ class Queues:
         ).get
         if plain < count:
             return None
-        return list(map(Delivery, msgspec.json.decode(seqs), unpack_all(count, packed or b"")))
+        envelopes = unpack_all(count, packed or b"")
+        if any(map(attrgetter("original"), envelopes)):
+            return None
+        return list(map(Delivery, msgspec.json.decode(seqs), envelopes))
 
-    def _read_by_row(self, pipe: PipeRow, limit: int, *, isolate: bool) -> list[Delivery]:
+    def _read_by_row(self, pipe: PipeRow, limit: int, *, is_runner: bool) -> list[Delivery]:
         claimed: list[Delivery] = []
         size = 0
-        cursor = self._db.execute(
-            f"SELECT seq, envelope, attempts, strikes, alone {_NEXT_READY}", (pipe.id, limit)
-        )
+        cursor = self._db.execute(f"SELECT {_DELIVERY} {_NEXT_READY}", (pipe.id, limit))
         for seq, packed, attempts, strikes, alone in cursor:
-            if strikes and isolate and claimed:
+            if is_runner and claimed and strikes != claimed[0].strikes:
                 break
-            claimed.append(Delivery(seq, unpack(packed), attempts, strikes, alone == 1))
-            size += len(packed)
-            if size > CLAIM_BYTES or (strikes and isolate):
+            claimed.append(self._delivery(seq, packed, attempts, strikes, alone))
+            size += len(packed) + sum(len(part.body) for part in claimed[-1].parts or ())
+            is_enough = is_runner and strikes and len(claimed) == most_suspects(strikes)
+            if size > CLAIM_BYTES or is_enough:
                 break
         cursor.close()
         return claimed
 
-    def wake_due(self, pipe: PipeRow) -> None:
+    def _delivery(
+        self, seq: int, packed: bytes, attempts: int, strikes: int, alone: int
+    ) -> Delivery:
+        envelope = unpack(packed)
+        parts = None if envelope.original is None else self._groups.parts(envelope.id)
+        return Delivery(seq, envelope, attempts, strikes, alone == 1, parts)
+
+    def in_flight(self, name: str, lease: int) -> list[Delivery]:
+        rows = self._db.execute(
+            f"SELECT {_DELIVERY} FROM queue JOIN messages USING (seq) "
+            f"WHERE pipe = ? AND state = {IN_FLIGHT} AND place = ? ORDER BY priority DESC, seq",
+            (self._pipes[name].id, lease),
+        )
+        return [self._delivery(*row) for row in rows]
+
+    def _wake_due(self, pipe: PipeRow) -> None:
         # In bites, so that a million falling due at once hold the lock for no long time.
         delayed = f"pipe = ? AND state = {DELAYED}"
         last = self._db.execute(
@@ -145,25 +155,27 @@ class Queues:
     def next_due_in(self, name: str) -> float | None:
         due = self._db.execute(
             f"SELECT min(place) FROM queue WHERE pipe = ? AND state = {DELAYED}",
-            (self.pipe(name).id,),
+            (self._pipes[name].id,),
         ).get
         return None if due is None else max(0.0, due / 1000 - self._now)
 
     def finish(self, name: str, lease: int, done: Sequence[Delivery]) -> None:
-        pipe = self.pipe(name)
+        pipe = self._pipes[name]
         ranges = list(runs(sorted([int(delivery.receipt) for delivery in done])))
+        self._pipes.add_load(pipe, -len(done))
         self._unqueue(pipe, lease, ranges)
         self._db.executemany("DELETE FROM messages WHERE seq BETWEEN ? AND ?", ranges)
         if pipe.ordered:
             self._release_keys(pipe, [(int(d.receipt), d.envelope) for d in done])
 
     def put_back(self, name: str, lease: int, returns: Sequence[PutBack]) -> None:
-        pipe = self.pipe(name)
+        pipe = self._pipes[name]
         self._unqueue(pipe, lease, runs(sorted(int(r.delivery.receipt) for r in returns)))
         self._enqueue(pipe, returns)
 
     def bury(self, name: str, lease: int, deaths: Sequence[Death]) -> None:
-        pipe = self.pipe(name)
+        pipe = self._pipes[name]
+        self._pipes.add_load(pipe, -len(deaths))
         for death in deaths:
             seq = death.delivery.receipt
             self._db.execute(
@@ -177,25 +189,37 @@ class Queues:
             )
 
     def release_lease(self, lease: int, *, strike: bool) -> None:
-        self._db.execute(
-            f"UPDATE queue SET state = {READY}, place = -priority, strikes = strikes + ? "
-            f"WHERE pipe IN (SELECT id FROM pipes) AND state = {IN_FLIGHT} AND place = ?",
-            (strike, lease),
-        )
+        for name in self._pipes.tallies():
+            pipe = self._pipes[name]
+            held = f"WHERE pipe = {pipe.id} AND state = {IN_FLIGHT} AND place = {lease}"
+            self._db.execute(f"UPDATE queue SET strikes = strikes + ? {held}", (strike,))
+            if not pipe.ordered:
+                self._db.execute(f"UPDATE queue SET state = {READY}, place = -priority {held}")
+            elif deliveries := self.in_flight(name, lease):
+                # One that was claimed before the pipe became ordered may have to wait its turn.
+                self.put_back(name, lease, list(map(PutBack, deliveries)))
 
     def revive(self, name: str, dead: Sequence[Stored]) -> None:
-        pipe = self.pipe(name)
+        pipe = self._pipes[name]
+        self._pipes.add_load(pipe, len(dead))
         self._forget(pipe, DEAD, dead)
         for _, seq, envelope in dead:
-            if envelope.ttl is not None:
-                envelope.ttl = None
-                self._db.execute(
-                    "UPDATE messages SET envelope = ? WHERE seq = ?", (pack(envelope), seq)
-                )
+            self._lift_ttl(seq, envelope)
+            for later, packed in self._db.execute(_HELD_BEHIND, (pipe.id, envelope.key, seq)):
+                self._lift_ttl(later, unpack(packed))
         self._enqueue(pipe, [PutBack(Delivery(seq, envelope)) for _, seq, envelope in dead])
 
+    def _lift_ttl(self, seq: int, envelope: Envelope) -> None:
+        if envelope.ttl is not None:
+            envelope.ttl = None
+            self._db.execute(
+                "UPDATE messages SET envelope = ? WHERE seq = ?", (pack(envelope), seq)
+            )
+
     def remove(self, name: str, state: int, stored: Sequence[Stored]) -> None:
-        pipe = self.pipe(name)
+        pipe = self._pipes[name]
+        if state != DEAD:
+            self._pipes.add_load(pipe, -len(stored))
         self._forget(pipe, state, stored)
         self._db.executemany("DELETE FROM messages WHERE seq = ?", [(s.seq,) for s in stored])
         if pipe.ordered:
@@ -205,7 +229,7 @@ class Queues:
         self, name: str, state: int, after: Stored | None, *, due_only: bool = False
     ) -> list[Stored]:
         """The next messages of one state, in its order."""
-        if (pipe := self.find(name)) is None:
+        if (pipe := self._pipes.find(name)) is None:
             return []
         start = after[:2] if after else (-EVERYTHING, 0)
         cursor = self._db.execute(
@@ -216,8 +240,20 @@ class Queues:
         )
         return [Stored(place, seq, unpack(packed)) for place, seq, packed in within_size(cursor)]
 
+    def dead_letter(self, name: str, stored: Stored) -> DeadLetter:
+        details = self._db.execute(
+            "SELECT attempts, error, traceback, died_at FROM queue JOIN deaths USING (seq) "
+            f"WHERE pipe = ? AND state = {DEAD} AND place = 0 AND seq = ?",
+            (self._pipes[name].id, stored.seq),
+        ).get
+        return DeadLetter(stored.envelope, *details)
+
+    def load(self, name: str, limit: int) -> int:
+        counted = self._pipes.load(self._pipes[name])
+        return self.depth(name, limit).load if counted is None else counted
+
     def depth(self, name: str, limit: int = EVERYTHING) -> Depth:
-        if (pipe := self.find(name)) is None:
+        if (pipe := self._pipes.find(name)) is None:
             return Depth()
         ready, due, held, delayed, in_flight, dead = self._db.execute(
             _DEPTH, (pipe.id, limit, self._now_ms)
@@ -225,11 +261,11 @@ class Queues:
         return Depth(ready + due, held, delayed, in_flight, dead)
 
     def set_ordered(self, name: str, ordered: bool) -> None:
-        pipe = self.pipe(name)
+        pipe = self._pipes[name]
         if pipe.ordered == ordered:
             return
-        self._db.execute("UPDATE pipes SET ordered = ? WHERE id = ?", (ordered, pipe.id))
-        del self._pipes[name]
+        pipe.ordered = ordered
+        self._pipes.save(pipe)
         if not ordered:
             self._db.execute(f"{_UNHOLD} AND pipe = ?2", (self._now_ms, pipe.id))
             self._db.execute("DELETE FROM keyed WHERE pipe = ?", (pipe.id,))
@@ -297,9 +333,14 @@ class Queues:
         )
 
 
+_DELIVERY = "seq, envelope, attempts, strikes, alone"
 _NEXT_READY = (
     f"FROM queue JOIN messages USING (seq) WHERE pipe = ?1 AND state = {READY} "
     "ORDER BY place, seq LIMIT ?2"
+)
+_HELD_BEHIND = (
+    "SELECT seq, envelope FROM keyed CROSS JOIN queue USING (pipe, seq) JOIN messages USING (seq) "
+    f"WHERE pipe = ? AND key = ? AND seq > ? AND state = {HELD} AND place = 0"
 )
 _UNHOLD = (
     f"UPDATE queue SET state = iif(due > ?1, {DELAYED}, {READY}), "

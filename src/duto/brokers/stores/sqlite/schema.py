@@ -1,6 +1,9 @@
 """The stored format. A released migration never changes: add another."""
 
+from collections.abc import Callable
 from enum import IntEnum
+
+import apsw
 
 APPLICATION_ID = 0x4475746F  # "Duto"
 
@@ -93,4 +96,35 @@ MIGRATIONS = [
         UNIQUE (name, position)
     );
     """,
+    """
+    CREATE TABLE format (oldest_writer INTEGER NOT NULL);
+    INSERT INTO format VALUES (2);
+    ALTER TABLE pipes RENAME TO pipe_state;
+    ALTER TABLE pipe_state ADD load INTEGER NOT NULL DEFAULT 0;  -- its messages that are not dead
+    ALTER TABLE records RENAME TO named_values;
+    ALTER TABLE named_values ADD count INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE named_values ADD version INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE named_values ADD expires_at REAL NOT NULL DEFAULT 9e999;
+    CREATE INDEX named_values_by_expiry ON named_values (expires_at);
+    -- A client of format 1 checks the format only as it connects. These fail its next step.
+    CREATE VIEW pipes AS SELECT * FROM "a newer Duto upgraded this store. Upgrade Duto here too";
+    CREATE VIEW records AS SELECT * FROM pipes;
+    """,
 ]
+
+
+def migrate(db: apsw.Connection, found: int, progress: Callable[[int, int], None]) -> None:
+    """Inside the caller's transaction, so a kill at any point leaves the older format."""
+    for migration in MIGRATIONS[found:]:
+        db.execute(migration)
+    done, total = 0, db.execute("SELECT count(*) FROM queue").get
+    for (pipe,) in list(db.execute("SELECT id FROM pipe_state")):
+        progress(done, total)
+        count, load = db.execute(
+            f"SELECT count(*), total(state != {State.DEAD}) FROM queue WHERE pipe = ?", (pipe,)
+        ).get
+        db.execute("UPDATE pipe_state SET load = ? WHERE id = ?", (load, pipe))
+        done += count
+    progress(done, total)
+    db.pragma("application_id", APPLICATION_ID)
+    db.pragma("user_version", len(MIGRATIONS))

@@ -2,31 +2,29 @@
 
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-
-import msgspec
+from typing import Any
 
 from duto.brokers import DEFAULT_URL, SQLITE_PREFIX
-from duto.brokers.interface import Store
+from duto.brokers.interface import FORMAT
+from duto.brokers.stores.paging import Cursor, PagedStore, State
 from duto.brokers.stores.sqlite.database import Database
 from duto.brokers.stores.sqlite.queue import (
     DEAD,
     DELAYED,
     EVERYTHING,
     HELD,
-    IN_FLIGHT,
     PAGE,
     READY,
-    Stored,
     within_size,
 )
+from duto.brokers.stores.sqlite.schema import migrate
 from duto.brokers.stores.sqlite.transaction import Transaction
 from duto.errors import UsageError
-from duto.model.envelope import MIB, Envelope, Outgoing
+from duto.model.envelope import MIB, Outgoing
 from duto.model.records import (
-    DeadLetter,
     Depth,
     ForwardedHop,
     OpenGroups,
@@ -34,6 +32,8 @@ from duto.model.records import (
     Round,
     Space,
     Tally,
+    Value,
+    Write,
 )
 from duto.system.clock import wall
 
@@ -41,9 +41,10 @@ PROCESS_CHECK_SECONDS = 0.2
 LEAST_FREE_BYTES = 32 * MIB
 """What the write-ahead log grows to between checkpoints."""
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "9p", "ceph", "fuse.sshfs", "fuse.glusterfs")
+_STATES = {"ready": READY, "delayed": DELAYED, "held": HELD, "dead": DEAD}
 
 
-class SqliteStore(Store):
+class SqliteStore(PagedStore):
     title = "SQLite"
 
     def __init__(self, url: str, *, create: bool, clock: Callable[[], float] = wall) -> None:
@@ -59,27 +60,39 @@ class SqliteStore(Store):
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[Transaction]:
-        with self._database.transaction(write=write) as db:
-            yield Transaction(db, self._clock())
+        with self._database.transaction(write=write) as (db, format):
+            yield Transaction(db, self._clock(), format)
+
+    def format(self) -> int:
+        with self._transaction(write=False) as tx:
+            return tx.format
+
+    def upgrade(self, progress: Callable[[int, int], None]) -> bool:
+        with self._transaction(write=True) as tx:
+            if tx.format < FORMAT:
+                if tx.leases.live_runners():
+                    return False
+                migrate(tx.db, tx.format, progress)
+        return True
 
     def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
         with self._transaction(write=True) as tx:
-            if capacity is None:
-                return tx.add(messages)
-            return tx.add(messages, capacity - tx.queues.depth(messages[0].pipe, capacity).load)
+            return tx.send(messages, capacity) if messages else []
 
-    def forward(self, parcels: Sequence[ForwardedHop]) -> None:
+    def forward(self, hops: Sequence[ForwardedHop]) -> None:
         with self._transaction(write=True) as tx:
-            tx.forward(parcels)
+            tx.forward(hops)
 
     def exchange(self, round: Round) -> Reply:
         with self._transaction(write=True) as tx:
             changes_before = tx.db.total_changes()
             lease = tx.leases.enter(round)
             if lease.round == round.number:
-                reply = self._repeat(tx, round, lease.number)
+                reply = tx.leases.repeat(lease.number, round)
             else:
-                reply = self._apply(tx, round, lease.number)
+                tx.values.check(round.writes)
+                self._recover(tx, round)
+                reply = tx.apply(round, lease.number)
             if round.last:
                 tx.leases.close(lease.number, strike=False)
             # An idle round writes nothing, so it costs no fsync and wakes no other runner.
@@ -88,28 +101,16 @@ class SqliteStore(Store):
                 or round.note is not None
                 or lease.expires_at - tx.now < round.lease.seconds * 0.8
             ):
-                tx.leases.renew(lease.number, round, _receipts(reply))
+                tx.leases.renew(lease.number, round, reply)
             reply.depths = {pipe: tx.queues.depth(pipe, most) for pipe, most in round.watch.items()}
         return reply
 
-    def _apply(self, tx: Transaction, round: Round, lease: int) -> Reply:
+    def _recover(self, tx: Transaction, round: Round) -> None:
         check = round.number == 1 or tx.now - self._processes_checked_at > PROCESS_CHECK_SECONDS
         if check:
             self._processes_checked_at = tx.now
         if check or round.recover:
             tx.leases.recover(round.lease, expired=round.recover, dead=check)
-        return tx.apply(round, lease)
-
-    def _repeat(self, tx: Transaction, round: Round, lease: int) -> Reply:
-        """The round had committed although it reported a fault: free what it claimed."""
-        claimed = tx.db.execute("SELECT last_claimed FROM leases WHERE number = ?", (lease,)).get
-        tx.db.execute(
-            f"UPDATE queue SET state = {READY}, place = -priority "
-            f"WHERE pipe IN (SELECT id FROM pipes) AND state = {IN_FLIGHT} AND place = ? "
-            "AND seq IN (SELECT value FROM json_each(CAST(? AS TEXT)))",
-            (lease, claimed),
-        )
-        return tx.apply(Round(lease=round.lease, number=round.number, claims=round.claims), lease)
 
     def changed(self) -> bool:
         return self._database.changed()
@@ -118,67 +119,27 @@ class SqliteStore(Store):
         with self._transaction(write=False) as tx:
             return {pipe: tx.queues.depth(pipe) for pipe in pipes}
 
-    def peek(self, pipe: str) -> Iterator[Envelope]:
-        for state in (READY, DELAYED, HELD):
-            page: list[Stored] = []
-            while True:
-                with self._transaction(write=False) as tx:
-                    page = tx.queues.page(pipe, state, _last(page), due_only=state == DELAYED)
-                if not page:
-                    break
-                yield from (stored.envelope for stored in page)
-
-    def dead_letters(self, pipe: str) -> Iterator[DeadLetter]:
-        page: list[Stored] = []
-        while True:
-            with self._transaction(write=False) as tx:
-                page = tx.queues.page(pipe, DEAD, _last(page))
-                letters = [_dead_letter(tx, pipe, stored) for stored in page]
-            if not letters:
-                return
-            yield from letters
-
-    def purge(self, pipe: str, ids: Sequence[str] | None) -> int:
-        # Held ones go first, as removing a key's oldest message would move them.
-        removed = sum(self._remove(pipe, state, ids) for state in (HELD, DELAYED, READY))
-        if ids is None:
-            with self._transaction(write=True) as tx:
-                tx.groups.discard_all(pipe)
-        return removed
-
-    def retry_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
-        return self._sweep(pipe, DEAD, ids, lambda tx, found: tx.queues.revive(pipe, found))
-
-    def delete_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
-        return self._remove(pipe, DEAD, ids)
-
-    def _remove(self, pipe: str, state: int, ids: Sequence[str] | None) -> int:
-        return self._sweep(pipe, state, ids, lambda tx, found: tx.remove(pipe, state, found))
-
-    def _sweep(
-        self,
-        pipe: str,
-        state: int,
-        ids: Sequence[str] | None,
-        act: Callable[[Transaction, list[Stored]], None],
-    ) -> int:
-        """Act on the chosen messages of one state, a page a commit, so that runners carry on."""
-        wanted = None if ids is None else set(ids)
-        count = 0
-        page: list[Stored] = []
-        while wanted is None or count < len(wanted):
-            with self._transaction(write=True) as tx:
-                page = tx.queues.page(pipe, state, _last(page))
-                if found := [s for s in page if wanted is None or s.envelope.id in wanted]:
-                    act(tx, found)
-            if not page:
-                break
-            count += len(found)
-        return count
-
-    def pipes(self) -> list[str]:
+    def _page(self, pipe: str, state: State, after: Cursor) -> tuple[list[Any], Cursor]:
         with self._transaction(write=False) as tx:
-            return [name for (name,) in tx.db.execute("SELECT name FROM pipes")]
+            page = tx.queues.page(pipe, _STATES[state], after, due_only=state == "delayed")
+            read = [tx.queues.dead_letter(pipe, s) if state == "dead" else s.envelope for s in page]
+        return read, page[-1] if page else None
+
+    def _sweep_page(
+        self, pipe: str, state: State, ids: set[str] | None, after: Cursor, *, revive: bool
+    ) -> tuple[int, Cursor]:
+        with self._transaction(write=True) as tx:
+            page = tx.queues.page(pipe, _STATES[state], after)
+            found = [stored for stored in page if ids is None or stored.envelope.id in ids]
+            if found and revive:
+                tx.queues.revive(pipe, found)
+            elif found:
+                tx.remove(pipe, _STATES[state], found)
+        return len(found), page[-1] if page else None
+
+    def _discard_groups(self, pipe: str) -> bool:
+        with self._transaction(write=True) as tx:
+            return tx.groups.discard_some(pipe)
 
     def set_ordered(self, pipe: str, ordered: bool) -> None:
         with self._transaction(write=True) as tx:
@@ -190,24 +151,20 @@ class SqliteStore(Store):
 
     def tallies(self) -> dict[str, Tally]:
         with self._transaction(write=False) as tx:
-            rows = tx.db.execute("SELECT name, processed, dropped, failed FROM pipes")
-            return {name: Tally(*totals) for name, *totals in rows}
+            return tx.pipes.tallies()
 
     def runners(self) -> dict[str, bytes]:
         with self._transaction(write=False) as tx:
-            return tx.leases.notes()
+            return {id: note for id, note in tx.leases.live_runners().items() if note is not None}
 
-    def records(self) -> dict[str, bytes]:
+    def values(self, prefixes: Sequence[str]) -> dict[str, Value]:
         with self._transaction(write=False) as tx:
-            return dict(tx.db.execute("SELECT name, value FROM records"))
+            return tx.values.read(prefixes)
 
-    def write_records(self, records: Mapping[str, bytes | None]) -> None:
+    def write(self, writes: Sequence[Write]) -> None:
         with self._transaction(write=True) as tx:
-            for name, value in records.items():
-                if value is None:
-                    tx.db.execute("DELETE FROM records WHERE name = ?", (name,))
-                else:
-                    tx.db.execute("INSERT OR REPLACE INTO records VALUES (?, ?)", (name, value))
+            tx.values.check(writes)
+            tx.values.write(writes)
 
     def journal(self, name: str) -> Iterator[bytes]:
         before = EVERYTHING
@@ -257,20 +214,3 @@ class SqliteStore(Store):
 
     def close(self) -> None:
         self._database.close()
-
-
-def _last(page: list[Stored]) -> Stored | None:
-    return page[-1] if page else None
-
-
-def _receipts(reply: Reply) -> bytes:
-    return msgspec.json.encode([d.receipt for claimed in reply.claimed.values() for d in claimed])
-
-
-def _dead_letter(tx: Transaction, pipe: str, stored: Stored) -> DeadLetter:
-    details = tx.db.execute(
-        "SELECT attempts, error, traceback, died_at FROM queue JOIN deaths USING (seq) "
-        f"WHERE pipe = ? AND state = {DEAD} AND place = 0 AND seq = ?",
-        (tx.queues.pipe(pipe).id, stored.seq),
-    ).get
-    return DeadLetter(stored.envelope, *details)

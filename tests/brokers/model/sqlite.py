@@ -1,0 +1,24 @@
+"""SQLite, as the state machine needs a store: on a clock that it sets, and with a fault to find."""
+
+from duto.brokers.stores.sqlite import SqliteStore, queue
+
+
+class Subject:
+    def __init__(self, server, monkeypatch):
+        self._server = server
+        self._monkeypatch = monkeypatch
+
+    def reset(self):
+        """Begin an empty store."""
+        self._url = self._server.new_url()
+
+    def open(self):
+        """Another connection to it."""
+        return SqliteStore(self._url, create=True, clock=lambda: self._now)
+
+    def set_time(self, now):
+        self._now = now
+
+    def plant_fault(self):
+        """A message that gets its key's turn forgets its own delay."""
+        self._monkeypatch.setattr(queue, "_UNHOLD", queue._UNHOLD.replace("due > ?1", "0 > ?1"))

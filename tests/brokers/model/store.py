@@ -1,0 +1,400 @@
+"""What a store does, written to be read. A new rule is written here first."""
+
+import math
+from collections import defaultdict
+from copy import copy, deepcopy
+from dataclasses import dataclass, field
+
+from duto.brokers.interface import (
+    DEDUPE_SECONDS,
+    RATE_BURST_SECONDS,
+    RECEIPT_SECONDS,
+    RESEND_SECONDS,
+    Store,
+)
+from duto.errors import Conflict, LeaseLost
+from duto.model.envelope import Envelope
+from duto.model.records import (
+    CLAIM_BYTES,
+    DeadLetter,
+    Delivery,
+    Depth,
+    Group,
+    OpenGroups,
+    Reply,
+    Tally,
+    Value,
+    most_suspects,
+)
+
+
+@dataclass(eq=False)
+class Message:
+    pipe: str
+    envelope: Envelope
+    due: float = 0.0
+    attempts: int = 0
+    strikes: int = 0
+    alone: bool = False
+    lease: str | None = None
+    death: tuple | None = None
+    parts: list | None = None
+
+
+@dataclass
+class OpenGroup:
+    caller: Message
+    opened_at: float
+
+
+@dataclass
+class OpenLease:
+    is_runner: bool
+    expires_at: float = 0.0
+    round: int = 0
+    claimed: dict = field(default_factory=dict)
+    note: bytes | None = None
+
+
+class Expiring:
+    """A mapping whose entries go when their time is up."""
+
+    def __init__(self, clock):
+        self._clock = clock
+        self._entries = {}
+
+    def get(self, key, default=None):
+        value, expires_at = self._entries.get(key, (default, math.inf))
+        return value if expires_at > self._clock() else default
+
+    def set(self, key, value, seconds):
+        self._entries[key] = value, math.inf if seconds is None else self._clock() + seconds
+
+    def delete(self, key):
+        self._entries.pop(key, None)
+
+    def items(self):
+        return [(key, self.get(key)) for key in self._entries if self.get(key) is not None]
+
+
+class ModelStore(Store):
+    title = "The model"
+
+    def __init__(self, url="", *, create=True, clock):
+        self._clock = clock
+        self.messages = []
+        """In order of arrival. A message's receipt is its id."""
+        self.groups = {}
+        """In order of opening."""
+        self._leases = {}
+        self._ordered = set()
+        self._rate_spent_until = defaultdict(float)
+        self._tallies = defaultdict(Tally)
+        self._journals = defaultdict(list)
+        self._first_ids = Expiring(clock)
+        self._answers = Expiring(clock)
+        self._receipts = Expiring(clock)
+        self._values = Expiring(clock)
+
+    # States. Each follows from the facts, so no step can forget to change one.
+
+    def state(self, message):
+        if message.death:
+            return "dead"
+        if message.lease:
+            return "in_flight"
+        if self._line_of(message)[0] is not message:
+            return "held"
+        return "delayed" if message.due > self._clock() else "ready"
+
+    def _line_of(self, message):
+        """The messages that take turns with this one, and itself, oldest first."""
+        key = message.envelope.key
+        if key is None or message.pipe not in self._ordered:
+            return [message]
+        return [m for m in self.messages if (m.pipe, m.envelope.key) == (message.pipe, key)]
+
+    def _find(self, pipe, *states, ids=None):
+        return [
+            m
+            for m in self.messages
+            if m.pipe == pipe and self.state(m) in states and (ids is None or m.envelope.id in ids)
+        ]
+
+    def _ready(self, pipe):
+        return sorted(self._find(pipe, "ready"), key=lambda m: -m.envelope.priority)
+
+    def set_ordered(self, pipe, ordered):
+        (self._ordered.add if ordered else self._ordered.discard)(pipe)
+
+    # Adding messages.
+
+    def send(self, messages, capacity=None):
+        call = tuple(message.envelope.id for message in messages)
+        if ids := self._answers.get(call):
+            return ids
+        ids = []
+        for message in messages:
+            is_full = capacity is not None and self._depth(message.pipe).load >= capacity
+            if is_full and self._first_id(message) is None:
+                break
+            ids.append(self._add(message))
+        self._complete_groups()
+        self._answers.set(call, ids, RESEND_SECONDS)
+        return ids
+
+    def forward(self, hops):
+        for hop in hops:
+            if not self._receipts.get((hop.source, hop.input_id)):
+                self._receipts.set((hop.source, hop.input_id), True, RECEIPT_SECONDS)
+                for output in hop.outputs:
+                    self._add(output)
+        self._complete_groups()
+
+    def _first_id(self, outgoing):
+        return self._first_ids.get((outgoing.pipe, outgoing.envelope.dedupe))
+
+    def _add(self, outgoing):
+        if first := self._first_id(outgoing):
+            return first
+        pipe, envelope, now = outgoing.pipe, copy(outgoing.envelope), self._clock()
+        if envelope.dedupe is not None:
+            self._first_ids.set((pipe, envelope.dedupe), envelope.id, DEDUPE_SECONDS)
+        envelope.sent_at = now
+        joined = next((m.group for m in envelope.groups or () if m.join == pipe), None)
+        if envelope.original is not None:
+            self.groups.setdefault(envelope.id, OpenGroup(Message(pipe, envelope, parts=[]), now))
+        elif joined in self.groups:
+            self.groups[joined].caller.parts.append(envelope)
+        else:
+            self._enqueue(Message(pipe, envelope, self._due_after(outgoing.delay)))
+        return envelope.id
+
+    def _enqueue(self, message):
+        self._tallies.setdefault(message.pipe, Tally())
+        self.messages.append(message)
+
+    def _due_after(self, delay):
+        return self._clock() + delay if delay else 0.0
+
+    # Groups.
+
+    def _pending(self, group):
+        everyone = self.messages + [other.caller for other in self.groups.values()]
+        return sum(member.group == group for m in everyone for member in m.envelope.groups or ())
+
+    def _complete_groups(self):
+        for group in [group for group in self.groups if not self._pending(group)]:
+            caller = self.groups.pop(group).caller
+            caller.envelope.sent_at = self._clock()
+            caller.parts.sort(key=lambda part: part.groups[0].path)
+            self._enqueue(caller)
+
+    def _discard_groups_of(self, message):
+        for member in message.envelope.groups or ():
+            self._discard_group(member.group)
+
+    def _discard_group(self, group):
+        if discarded := self.groups.pop(group, None):
+            self._discard_groups_of(discarded.caller)
+
+    def open_groups(self, pipe, limit):
+        found = [
+            Group(id, g.caller.envelope.trace, g.opened_at, len(g.caller.parts), self._pending(id))
+            for id, g in self.groups.items()
+            if g.caller.pipe == pipe
+        ]
+        return OpenGroups(len(found), found[:limit])
+
+    # Rounds.
+
+    def exchange(self, round):
+        id = round.lease.id
+        if id not in self._leases and round.number > 1:
+            raise LeaseLost("The lease ran out, and its messages were handed on.")
+        lease = self._leases.get(id, OpenLease(round.lease.is_runner))
+        reply = Reply(now=self._clock())
+        if round.number > lease.round:
+            self._check_versions(round.writes)
+            self._leases[id] = lease
+            self._apply(round, lease, reply)
+        lease.expires_at = reply.now + round.lease.seconds
+        reply.claimed = deepcopy(lease.claimed)
+        if round.last:
+            self._close_lease(id, strike=False)
+        reply.depths = self.depths(round.watch)
+        return reply
+
+    def _apply(self, round, lease, reply):
+        if round.recover:
+            self._recover(lease)
+        for output in round.outputs:
+            self._add(output)
+        for settlement in round.settled.values():
+            self._settle(settlement, lease)
+        self._complete_groups()
+        for claim in round.claims:
+            self._claim(claim, round.lease, reply)
+        lease.round, lease.claimed = round.number, reply.claimed
+        if round.note is not None:
+            lease.note = round.note
+        for pipe, tally in round.tallies.items():
+            total = self._tallies[pipe]
+            total.processed += tally.processed
+            total.dropped += tally.dropped
+            total.failed += tally.failed
+        for entry in round.entries:
+            self._append(entry)
+        self.write(round.writes)
+
+    def _recover(self, own):
+        for id, other in list(self._leases.items()):
+            may_recover = other is not own and (own.is_runner or not other.is_runner)
+            if may_recover and other.expires_at < self._clock():
+                self._close_lease(id, strike=other.is_runner)
+
+    def _close_lease(self, id, *, strike):
+        del self._leases[id]
+        for message in self.messages:
+            if message.lease == id:
+                message.lease = None
+                message.strikes += strike
+
+    def _settle(self, settlement, lease):
+        claimed = {m.envelope.id: m for m in self.messages if m.lease}
+        for delivery in settlement.done:
+            self.messages.remove(claimed[delivery.receipt])
+            if not lease.is_runner:
+                self._discard_groups_of(claimed[delivery.receipt])
+        for back in settlement.put_back:
+            message, marks = claimed[back.delivery.receipt], back.delivery
+            message.lease, message.due = None, self._due_after(back.delay)
+            message.attempts, message.strikes = marks.attempts, marks.strikes
+            message.alone = marks.alone
+        for death in settlement.dead:
+            message = claimed[death.delivery.receipt]
+            message.lease, message.attempts = None, death.delivery.attempts
+            message.death = death.error, death.traceback, self._clock()
+
+    def _claim(self, claim, lease, reply):
+        pipe, allowed, now = claim.pipe, claim.limit, reply.now
+        self._tallies.setdefault(pipe, Tally())
+        spent_until = max(self._rate_spent_until[pipe], now - RATE_BURST_SECONDS)
+        if claim.rate is not None:
+            allowed = min(allowed, max(0, math.floor((now - spent_until) * claim.rate) + 1))
+        taken = _one_claim(self._ready(pipe)[:allowed], is_runner=lease.is_runner)
+        for m in taken:
+            m.lease = lease.id
+            delivery = Delivery(m.envelope.id, m.envelope, m.attempts, m.strikes, m.alone, m.parts)
+            reply.claimed.setdefault(pipe, []).append(delivery)
+        if taken and claim.rate is not None:
+            spent_until = self._rate_spent_until[pipe] = spent_until + len(taken) / claim.rate
+        if len(taken) == allowed < claim.limit:
+            reply.ready_in[pipe] = max(0.0, spent_until - now)
+        elif len(taken) < allowed and (delayed := self._find(pipe, "delayed")):
+            reply.ready_in[pipe] = min(m.due for m in delayed) - now
+
+    def runners(self):
+        return {
+            id: lease.note
+            for id, lease in self._leases.items()
+            if lease.note is not None and lease.expires_at >= self._clock()
+        }
+
+    # Reading and removing.
+
+    def _depth(self, pipe):
+        return Depth(**{state: len(self._find(pipe, state)) for state in Depth.__struct_fields__})
+
+    def depths(self, pipes):
+        return {pipe: self._depth(pipe) for pipe in pipes}
+
+    def peek(self, pipe):
+        return iter([m.envelope for m in self._ready(pipe) + self._find(pipe, "held")])
+
+    def dead_letters(self, pipe):
+        dead = self._find(pipe, "dead")
+        return iter([DeadLetter(m.envelope, m.attempts, *m.death) for m in dead])
+
+    def purge(self, pipe, ids):
+        removed = self._remove(self._find(pipe, "ready", "delayed", "held", ids=ids))
+        if ids is None:
+            for group in self.open_groups(pipe, None).oldest:
+                self._discard_group(group.id)
+        return removed
+
+    def delete_dead(self, pipe, ids):
+        return self._remove(self._find(pipe, "dead", ids=ids))
+
+    def _remove(self, messages):
+        for message in messages:
+            self.messages.remove(message)
+            self._discard_groups_of(message)
+            if self._first_id(message) == message.envelope.id:
+                self._first_ids.delete((message.pipe, message.envelope.dedupe))
+        return len(messages)
+
+    def retry_dead(self, pipe, ids):
+        dead = self._find(pipe, "dead", ids=ids)
+        for message in dead:
+            line = self._line_of(message)
+            for behind in line[line.index(message) :]:
+                if behind is message or self.state(behind) == "held":
+                    behind.envelope.ttl = None
+            message.death, message.attempts, message.strikes, message.alone = None, 0, 0, False
+        return len(dead)
+
+    # What is kept beside the messages.
+
+    def values(self, prefixes):
+        return {name: v for name, v in self._values.items() if name.startswith(tuple(prefixes))}
+
+    def write(self, writes):
+        self._check_versions(writes)
+        for write in writes:
+            old = self._values.get(write.name, Value())
+            data = old.data if write.data is None else write.data
+            new = Value(data, old.count + write.add, old.version + 1)
+            self._values.set(write.name, new, write.keep)
+            if write.delete:
+                self._values.delete(write.name)
+
+    def _check_versions(self, writes):
+        stale = {
+            write.name
+            for write in writes
+            if write.expect not in (None, self._values.get(write.name, Value()).version)
+        }
+        if stale:
+            raise Conflict(sorted(stale))
+
+    def tallies(self):
+        return dict(self._tallies)
+
+    def _append(self, entry):
+        journal = self._journals[entry.journal]
+        journal.append((self._clock(), entry.data))
+        while (
+            journal[0][0] < self._clock() - entry.keep_seconds
+            or sum(len(data) for _, data in journal[1:]) >= entry.keep_bytes
+        ):
+            del journal[0]
+
+    def journal(self, name):
+        return iter([data for _, data in reversed(self._journals[name])])
+
+    def close(self):
+        """There is no connection."""
+
+
+def _one_claim(ready, *, is_runner):
+    taken, size = [], 0
+    for message in ready:
+        strikes = ready[0].strikes
+        if is_runner and message.strikes != strikes:
+            break
+        taken.append(message)
+        size += sum(len(envelope.body) for envelope in [message.envelope, *(message.parts or ())])
+        if size > CLAIM_BYTES or (is_runner and strikes and len(taken) == most_suspects(strikes)):
+            break
+    return taken

@@ -1,0 +1,44 @@
+"""`make model` runs these for long, on a new seed."""
+
+import importlib
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from tests.brokers.model.machine import MOST_STEPS, Machine
+
+pytestmark = pytest.mark.needs("store")
+
+
+@pytest.fixture
+def subject(broker_name, servers, monkeypatch):
+    module = f"tests.brokers.model.{broker_name}"
+    if importlib.util.find_spec(module) is None:
+        pytest.skip("no subject yet")
+    return importlib.import_module(module).Subject(servers.shared(broker_name), monkeypatch)
+
+
+def play(subject, examples, first_seed, phases):
+    chosen = settings(
+        max_examples=examples,
+        stateful_step_count=MOST_STEPS,
+        phases=phases,
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(first_seed)(lambda: Machine(subject)), settings=chosen)
+
+
+def test_a_store_does_what_the_model_does(subject, pytestconfig):
+    examples, first_seed = (pytestconfig.getoption(f"model_{n}") for n in ("examples", "seed"))
+    shrinks = pytestconfig.getoption("model_shrink")
+    play(subject, examples, first_seed, [Phase.generate, *[Phase.shrink] * shrinks])
+
+
+def test_the_machine_finds_a_planted_fault(subject):
+    subject.plant_fault()
+    with pytest.raises(AssertionError):
+        play(subject, 500, 0, [Phase.generate])
