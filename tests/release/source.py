@@ -5,11 +5,8 @@ The archive is `git archive COMMIT src | xz`, kept because a checkout may have n
 
 import compileall
 import tarfile
-from pathlib import Path
 
 from tests.project import Project
-
-LATEST = Path(__file__).with_name("v1")
 
 
 def unpack(release, folder):

@@ -1,0 +1,1 @@
+from tests.release.conftest import source_of  # noqa: F401
