@@ -16,7 +16,7 @@ from duto.telemetry import logs
 _MODULE_OF = {
     **{name: name for name in ("run", "send", "receive", "status", "explain")},
     **dict.fromkeys(("scale", "pause", "resume"), "control"),
-    **{name: name for name in ("dead", "trace", "wait", "purge", "dashboard")},
+    **{name: name for name in ("dead", "trace", "wait", "purge", "migrate", "dashboard")},
 }
 
 

@@ -47,7 +47,7 @@ class Reader(Protocol):
 class Committer:
     """One round is under way at a time. Whatever finishes meanwhile joins the next."""
 
-    def __init__(self, url: str, lease_seconds: float, loop: EventLoop) -> None:
+    def __init__(self, url: str, lease_seconds: float, loop: EventLoop, is_runner: bool) -> None:
         self.thread = BrokerThread(url, loop, self.hint)
         self.readers: dict[str, Reader] = {}
         self.capacities: dict[str, int] = {}
@@ -69,6 +69,7 @@ class Committer:
         """Finished hops that wait for a round with room for their outputs."""
         self._gathered_bytes = 0
         self._lease_seconds = lease_seconds
+        self._is_runner = is_runner
         self._loads: dict[str, float] = {}
         self._load_changes: Counter[str] = Counter()
         self._forwarded: list[ForwardedHop] = []
@@ -153,7 +154,7 @@ class Committer:
         return bool(settled) and all(self.readers[pipe].is_stocked() for pipe in settled)
 
     def _open_lease(self) -> None:
-        self.next = Round(lease=Lease(new_id(), self._lease_seconds), number=1)
+        self.next = Round(lease=Lease(new_id(), self._lease_seconds, self._is_runner), number=1)
         self.history: list[StepBatch] = []
         self.after_commit: list[Callable[[], None]] = []
         self._sent_note: bytes | None = None

@@ -7,7 +7,7 @@ import socket
 import sys
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +15,7 @@ import msgspec
 from duto.brokers.interface import Store
 from duto.constraint.samples import BACKLOG_LIMIT, Sample
 from duto.control.catalog import RunnerNote
+from duto.control.upgrading import Obstacle, upgrade
 from duto.loading import import_path
 from duto.model.plan import FilterSpec, Plan, RunOptions
 from duto.model.records import Depth
@@ -40,6 +41,7 @@ SUPERVISE_SECONDS = 0.025
 IDLE_SECONDS = 0.25
 SURVEY_SECONDS = 0.5
 DRAIN_SURVEY_SECONDS = 0.05
+UPGRADE_RETRY_SECONDS = 0.5
 HAND_BACK_SECONDS = 3.0
 """How long the last commit waits for a broker that does not answer, once the grace is over."""
 
@@ -81,9 +83,10 @@ class Runner:
         self._loop.wake()
 
     def run(self, on_start: Callable[[], None] = lambda: None) -> Result:
+        on_start = cache(on_start)  # Only once.
         try:
             self._assemble()
-            if self._start():
+            if self._start(on_wait=on_start):
                 on_start()
                 self._serve()
         finally:
@@ -96,7 +99,10 @@ class Runner:
 
     def _committer(self, url: str) -> Committer:
         if url not in self._committers:
-            self._committers[url] = Committer(url, self._options.lease, self._loop)
+            # A store that it only feeds or watches is another pipeline's to upgrade, and a runner's
+            # lease there would stand in the way of that.
+            is_own = url in (self._plan.url, *(self._plan.url_of(s.pipe) for s in self._specs))
+            self._committers[url] = Committer(url, self._options.lease, self._loop, is_own)
         return self._committers[url]
 
     def _assemble(self) -> None:
@@ -124,12 +130,15 @@ class Runner:
         recorder.source.readers[spec.pipe] = scheduler
         return scheduler
 
-    def _start(self) -> bool:
+    def _start(self, on_wait: Callable[[], None]) -> bool:
         """Claim nothing until every broker answers and every filter has loaded."""
         committers, schedulers = self._committers, self._schedulers.values()
         answered: list[object] = []
         self._home.thread.call(look_around, answered.append)
         if not self._until(lambda: all(s.pool.has_started for s in schedulers) and bool(answered)):
+            return False
+        # Only now, so that a runner whose code is broken never locks the older ones out.
+        if not all(self._upgrade(c, on_wait) for c in committers.values() if c.lease.is_runner):
             return False
         self._has_leases = True
         self._update_notes()
@@ -151,6 +160,24 @@ class Runner:
         self._announce()
         self._scaling.begin()
         return True
+
+    def _upgrade(self, committer: Committer, on_wait: Callable[[], None]) -> bool:
+        """Wait for older runners to go, and upgrade the store. False if stopped first."""
+        thread, has_said_why = committer.thread, False
+        answers: list[Obstacle | None] = []
+        while not self._stop_requests:
+            thread.call(partial(upgrade, name=thread.name), answers.append)
+            if not self._until(lambda: bool(answers)):
+                break
+            if (obstacle := answers.pop()) is None:
+                return True
+            if not has_said_why:
+                has_said_why = True
+                why = obstacle.describe(thread.name)
+                log.warning("%s This runner waits, and takes over once they have stopped.", why)
+                on_wait()  # Whoever stops them may be waiting for `app.start()` to return.
+            self._until(lambda: False, by=clock.now() + UPGRADE_RETRY_SECONDS)
+        return False
 
     def _announce(self) -> None:
         names = ", ".join(spec.name for spec in self._specs)
@@ -207,7 +234,7 @@ class Runner:
             self._scaling.id, self._plan.name, socket.gethostname(), os.getpid(), workers
         )
         for committer in self._committers.values():
-            committer.note = msgspec.json.encode(note)
+            committer.note = msgspec.json.encode(note) if committer.lease.is_runner else None
 
     def _look_around(self) -> None:
         def follow(fleet: Fleet) -> None:
