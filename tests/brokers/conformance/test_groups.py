@@ -4,7 +4,7 @@ import pytest
 
 from duto.brokers.interface import Feature
 from duto.model.envelope import Membership
-from duto.model.records import Depth
+from duto.model.records import CLAIM_BYTES, Depth
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 
 pytestmark = pytest.mark.needs(Feature.JOIN)
@@ -110,3 +110,18 @@ def test_an_ordered_join_takes_groups_as_they_complete(broker, runner):
     deliver(runner, *runner.claim(pipe="work", outputs=outputs))
     assert texts(runner.claim(pipe="join")) == ["original of h"]
     assert depth(broker, "join") == Depth(held=1, in_flight=1)
+
+
+def test_the_parts_count_in_the_size_of_a_claim(runner):
+    large = "x" * (CLAIM_BYTES * 2 // 3)
+    for group in "ghi":
+        runner.exchange(outputs=[caller(group), part(large, [0], "join", group)])
+    assert [len(runner.claim(pipe="join")) for _ in range(2)] == [2, 1]
+
+
+def test_a_group_that_is_opened_again_stays_as_it_was(broker, runner):
+    [only] = runner.claim(pipe="work", outputs=[caller(), part("a", [0])])
+    runner.exchange(outputs=[caller(key="again")])
+    deliver(runner, only)
+    [call] = runner.claim(pipe="join")
+    assert (call.envelope.key, texts(call.parts), open_count(broker)) == (None, ["a"], 0)

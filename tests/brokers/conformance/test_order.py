@@ -88,3 +88,27 @@ def test_order_applies_to_messages_sent_before_it_and_can_be_lifted(broker, runn
     assert texts(runner.claim()) == ["a1", "b1"]
     broker.set_ordered("in", False)
     assert texts(runner.claim()) == ["a2", "a3"]
+
+
+@pytest.mark.parametrize("how", ["put back", "closed", "recovered"])
+def test_of_two_in_flight_when_order_begins_the_later_waits_once_back(broker, connect, how):
+    broker.send(keyed("a1", "a2"))
+    first, second = Holder(connect()), Holder(connect(), seconds=0.01)
+    [a1], [a2] = first.claim(1), second.claim(1)
+    broker.set_ordered("in", True)
+    if how == "put back":
+        second.put_back(a2)
+    elif how == "closed":
+        second.exchange(last=True)
+    time.sleep(0.02)
+    assert first.claim(recover=True) == []
+    first.finish([a1])
+    assert texts(first.claim()) == ["a2"]
+
+
+def test_retrying_a_dead_letter_lifts_the_ttl_of_those_held_behind_it(ordered, runner):
+    ordered.send(keyed("a1", "a2", "a3", "b1", "b2", ttl=5.0))
+    runner.bury(*runner.claim(1))
+    ordered.retry_dead("in", None)
+    ttls = {text: e.ttl for e in ordered.peek("in") for text in texts([e])}
+    assert ttls == {"a1": None, "a2": None, "a3": None, "b1": 5.0, "b2": 5.0}

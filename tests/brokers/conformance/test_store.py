@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement, Tally, Write
+from duto.errors import Conflict
+from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement, Tally, Value, Write
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 
 pytestmark = pytest.mark.needs("store")
@@ -115,3 +116,29 @@ def test_a_journal_is_bounded_by_size_and_age(broker, runner):
 def test_a_long_journal_is_read_whole(broker, runner):
     runner.exchange(entries=[Entry("long", b"%d" % n, 3600, 10**6) for n in range(1200)])
     assert list(broker.journal("long")) == [b"%d" % n for n in reversed(range(1200))]
+
+
+def test_a_repeated_send_is_answered_as_before_and_stores_nothing(broker, runner):
+    [first] = broker.send([message("first", dedupe="k")])
+    messages = [message("twin", dedupe="k"), message("a"), message("no room")]
+    ids = broker.send(messages, 2)
+    runner.finish(runner.claim())
+    broker.close()
+    assert broker.send(messages, 2) == ids == [first, messages[1].envelope.id]
+    assert depth(broker) == Depth()
+
+
+def test_a_round_with_a_stale_version_is_refused_whole(broker, runner):
+    broker.send([message("a")])
+    broker.write([Write("cursor", b"1")])
+    hop = {"settled": {"in": Settlement(done=runner.claim())}, "outputs": [message("b", "out")]}
+    round = runner.round(**hop, writes=[Write("n", add=1), Write("cursor", b"2", expect=0)])
+    with pytest.raises(Conflict) as refusal:
+        runner.broker.exchange(round)
+    assert refusal.value.names == ["cursor"]
+    assert (depth(broker), depth(broker, "out")) == (Depth(in_flight=1), Depth())
+    round.writes[1].expect = 1
+    for _ in range(2):
+        runner.broker.exchange(round)
+    assert broker.values([""]) == {"cursor": Value(b"2", 0, 2), "n": Value(b"", 1, 1)}
+    assert (depth(broker), depth(broker, "out")) == (Depth(), Depth(ready=1))

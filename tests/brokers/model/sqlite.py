@@ -1,6 +1,7 @@
 """SQLite, as the state machine needs a store: on a clock that it sets, and with a fault to find."""
 
-from duto.brokers.stores.sqlite import SqliteStore, queue
+from duto.brokers.stores.sqlite import SqliteStore
+from duto.brokers.stores.sqlite.bookkeeping import Seen
 
 
 class Subject:
@@ -20,5 +21,5 @@ class Subject:
         self._now = now
 
     def plant_fault(self):
-        """A message that gets its key's turn forgets its own delay."""
-        self._monkeypatch.setattr(queue, "_UNHOLD", queue._UNHOLD.replace("due > ?1", "0 > ?1"))
+        """Purging a message no longer releases its dedupe key."""
+        self._monkeypatch.setattr(Seen, "forget", lambda *arguments: None)

@@ -10,6 +10,9 @@ from tests.brokers.model.machine import MOST_STEPS, Machine
 
 pytestmark = pytest.mark.needs("store")
 
+EXAMPLES_A_SEED = 10
+"""After these, Hypothesis mostly plays near copies of its earlier examples."""
+
 
 @pytest.fixture
 def subject(broker_name, servers, monkeypatch):
@@ -21,7 +24,7 @@ def subject(broker_name, servers, monkeypatch):
 
 def play(subject, examples, first_seed, phases):
     chosen = settings(
-        max_examples=examples,
+        max_examples=EXAMPLES_A_SEED,
         stateful_step_count=MOST_STEPS,
         phases=phases,
         database=None,
@@ -29,7 +32,9 @@ def play(subject, examples, first_seed, phases):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(first_seed)(lambda: Machine(subject)), settings=chosen)
+    for n in range(examples // EXAMPLES_A_SEED):
+        machine = seed(f"{first_seed} {n}")(lambda: Machine(subject))
+        run_state_machine_as_test(machine, settings=chosen)
 
 
 def test_a_store_does_what_the_model_does(subject, pytestconfig):
@@ -41,4 +46,4 @@ def test_a_store_does_what_the_model_does(subject, pytestconfig):
 def test_the_machine_finds_a_planted_fault(subject):
     subject.plant_fault()
     with pytest.raises(AssertionError):
-        play(subject, 500, 0, [Phase.generate])
+        play(subject, 200, 0, [Phase.generate])

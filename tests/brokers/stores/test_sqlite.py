@@ -22,14 +22,25 @@ def test_a_disk_with_little_space_is_named(broker, monkeypatch):
     assert "duto.db has" in broker.space().shortage
 
 
-def steps_to_claim_one(broker):
+def steps_of(broker, action):
     """Of SQLite's virtual machine, which count work with no clock."""
-    broker.send([message("now")])
     steps = []
     broker._database._connection.set_progress_handler(lambda: bool(steps.append(None)), 1)
-    assert len(Holder(broker).claim()) == 1
+    assert len(action()) == 1
     broker._database._connection.set_progress_handler(None)
     return len(steps)
+
+
+def steps_to_claim_one(broker):
+    broker.send([message("now")])
+    return steps_of(broker, Holder(broker).claim)
+
+
+def test_a_send_with_a_capacity_does_not_count_the_pipe(broker):
+    broker.send([message("first")])
+    shallow = steps_of(broker, lambda: broker.send([message("a")], 10_000))
+    broker.send([message(n) for n in range(5000)])
+    assert steps_of(broker, lambda: broker.send([message("b")], 10_000)) < 2 * shallow
 
 
 def test_a_claim_does_not_read_the_delayed_messages(broker):
