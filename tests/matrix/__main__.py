@@ -43,7 +43,7 @@ def run(leg, pytest_arguments):
         )
     summary = path.read_text(errors="replace").strip().rpartition("\n")[2]
     if process.returncode:
-        return False, f"{summary}: see {path.relative_to(ROOT)}"
+        return False, f"{summary}: see {path}"
     return True, summary
 
 

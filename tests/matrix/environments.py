@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-CACHE = ROOT / ".matrix"
+CACHE = Path(os.environ.get("MATRIX_FOLDER") or ROOT / ".matrix").resolve()
+CHANNEL = ("--override-channels", "-c", "conda-forge")
 UNUSED = ("ast_serialize", "grimp", "import-linter", "librt", "mypy", "playwright", "ruff", "types")
 """The linters and the browser's driver."""
 
@@ -55,7 +56,7 @@ class Environment:
         self.pip_install(self.folder / "bin" / "python")
 
     def create_python(self, *options):
-        command = ["micromamba", "create", "-qy", "-p", self.folder, "-c", "conda-forge", *options]
+        command = ["micromamba", "create", "-qy", "-p", self.folder, *CHANNEL, *options]
         subprocess.run([*command, f"python={self.version}", "pip"], check=True)
 
     def pip_install(self, python, *options):
