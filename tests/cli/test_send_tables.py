@@ -26,7 +26,7 @@ def test_a_semicolon_file_reaches_a_typed_filter_or_says_why_not(project):
     project.drain(code=3)
     assert project.bodies("sums") == [2.25]
     letter = project.duto("dead", "list", "lines", "--json").stdout
-    assert "column 'Count' has '1.000', which could be 1 or 1000. Expected a whole number" in letter
+    assert "column 'Count' (`count`) has '1.000', which could be 1 or 1000. Expected a" in letter
 
 
 # Each file is a start, a unit repeated to the size, and an end. One wide character makes

@@ -67,7 +67,6 @@ ONE_READING = [
     (int, -1234, ["-1 234", "\u22121\u202f234", "-1'234", "(1,234.00)", "1234-"]),
     (int, 1234567, ["1,234,567", "1.234.567", "12,34,567", "1.234567E+6"]),
     (int, 100000, ["1e+05"]),
-    (int, 9007199254740993, ["9007199254740993.0"]),
     (float, 1234.5, ["1,234.50", "1.234,50", "1 234,5", "1234,500", "1.2345e3"]),
     (float, 0.125, [".125", "0,125", "0.125"]),
     (Decimal, Decimal("19.90"), ["19,90", "+019.90"]),
@@ -78,7 +77,7 @@ ONE_READING = [
     (date, DAY, ["20260314", "2026年3月14日", "2026-03-14 00:00:00", "3/14/2026 12:00 AM"]),
     (date, date(2026, 3, 3), ["03/03/2026"]),
     (date, date(2028, 2, 29), ["2028-02-29"]),
-    (datetime, datetime(2026, 3, 14), ["2026-03-14", "20260314"]),
+    (datetime, datetime(2026, 3, 14), ["2026-03-14"]),
     (datetime, datetime(2026, 3, 14, 21, 5), ["14.03.2026 21:05", "Mar 14, 2026, 9:05\u202fPM"]),
     (datetime, datetime(2026, 3, 14, tzinfo=UTC), ["2026-03-14 01:00:00+01", "1773446400"]),
     (datetime, datetime(2026, 3, 14, tzinfo=UTC), ["2026-03-14 00:00:00 UTC"]),
@@ -134,14 +133,13 @@ def test_the_table_settles_some_cells_and_the_rest_are_refused(kind, cell, readi
     ("kind", "cells", "words"),
     [
         (int, ["1.000", "12.500"], "could be 1"),
-        (int, ["1.23457E+15", "1E+15", "1.23E+08"], "lost digits"),
         (int, ["2.5", "two", "", "1,2,3", "12 34", "#N/A"], "a whole number such as 1234"),
         (int | None, ["-", "#DIV/0!"], "a whole number"),
         (float, ["$5", "12%", "1.2.3", "1,234,5"], "a number such as 1234.5"),
         (bool, ["maybe", "2"], "yes or no"),
         (date, ["01/02/2026"], "could be 2026-02-01 or 2026-01-02"),
         (date, ["14/03/26", "2026-02-30", "46095", "2026-03-14 09:30"], "a date such as"),
-        (datetime, ["46095.4", "2026-03-14 25:00", "2026-03-14 09:30 EST"], "a date and time"),
+        (datetime, ["2026-03-14 25:00", "2026-03-14 09:30 EST"], "a date and time"),
         (time, ["13:00 PM", "0.5"], "a time such as"),
         (UUID, ["0f8fad5b"], "a UUID"),
         (Size, ["medium"], "one of 's', 'l'"),
@@ -154,6 +152,32 @@ def test_any_other_cell_is_refused_with_the_form_expected(kind, cells, words):
             for cell in cells:
                 message = refusal(record, cell, hint)
                 assert any(choice in message for choice in words.split("|"))
+
+
+def test_a_table_is_spared_what_the_libraries_would_make_of_a_spreadsheets_numbers():
+    for record in records(int):
+        assert read(record, "9007199254740993.0", COMMA) == 9007199254740993
+        for cell in ("1.23457E+15", "1E+15", "1.23E+08"):
+            assert "lost digits" in refusal(record, cell, COMMA)
+    for record in records(datetime):
+        assert read(record, "20260314", COMMA) == datetime(2026, 3, 14)
+        assert "a date and time" in refusal(record, "46095.4", COMMA)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cell", "value"),
+    [
+        (datetime, "86400", datetime(1970, 1, 2, tzinfo=UTC)),
+        (int | float, "1.000", 1),
+        (int, " 2 ", 2),
+        (bytes | None, "", None),
+        (bytes | None, " ", None),
+        (Size | None, "\t", None),
+    ],
+)
+def test_a_row_with_no_hint_keeps_the_value_that_the_first_release_gave(kind, cell, value):
+    for record in records(kind):
+        assert read(record, cell, None) == value, record
 
 
 def test_limits_are_checked_on_the_value_and_reported_with_the_cell():
@@ -175,7 +199,7 @@ def test_text_loses_only_the_wrapping_that_a_table_gave_it():
         assert read(record, '="007"', COMMA) == "007"
         assert read(record, '="007"', None) == '="007"'
     for cell in (" key ", ""):
-        assert read(model(pydantic.SecretStr), cell, None).get_secret_value() == cell
+        assert read(model(pydantic.SecretStr), cell, COMMA).get_secret_value() == cell
     assert read(model(pydantic.HttpUrl | None), "", None) is None
 
 

@@ -3,6 +3,8 @@
 import enum
 import io
 import json
+import subprocess
+import sys
 from dataclasses import dataclass, field
 from datetime import date, datetime
 from decimal import Decimal
@@ -21,8 +23,8 @@ from PIL import Image
 
 import duto
 import duto.testing
-from duto.codecs import Decoder, Encoder
-from duto.model.envelope import JSON
+from duto.codecs import BodyError, Decoder, Encoder
+from duto.model.envelope import JSON, TEXT
 from tests.codecs.generator import outline
 
 T = TypeVar("T")
@@ -65,8 +67,9 @@ class Blank:
     separator: Literal["\t", ","] | None = None
 
 
-class Part(TypedDict):
+class Part(TypedDict, total=False):
     data: bytes
+    separator: Literal["\t", ","] | None
 
 
 @dataclass
@@ -129,6 +132,8 @@ def through_two_hops(annotation, value, app=None):
         (float | Decimal, Decimal("0.10")),
         (Blank, Blank(b"", "\t")),
         (Part, {"data": b""}),
+        (Part, {"data": b"a", "separator": "\t"}),
+        (Part, {"separator": "\t"}),
         (dict, {SafeString("html"): SafeString("<b>")}),
         (Box[datetime], Box(NOON)),
         (Box[Blank], Box(Blank(b""))),
@@ -226,10 +231,34 @@ def test_commands_show_a_body_as_its_library_writes_it(project):
         (dict[int, date], b'{"1": "2026-03-14"}', {1: NOON.date()}),
         (Checked, b"{}", Checked(3)),
         (Cat | Upload, b'{"Data": "a"}', Upload(data=b"a")),
+        (Blank, b'{"data": " YQ== ", "separator": "\\t"}', Blank(b"a")),
+        (Upload, b'{"data": " a ", "password": ""}', Upload(data=b"a")),
+        (dict[str, Literal["", "a"] | None], b'{"a": ""}', {"a": ""}),
+        (list[int | None], b'["2", "null"]', [2, None]),
+        (list[Decimal], b"[1.10]", [Decimal("1.1")]),
     ],
 )
 def test_a_body_with_no_hint_is_read_as_any_program_may_have_meant_it(annotation, body, value):
-    assert Decoder(annotation)(body, JSON) == value
+    assert repr(Decoder(annotation)(body, JSON)) == repr(value)
+
+
+def test_bare_text_is_a_whole_number_only_if_it_has_one_reading():
+    assert [Decoder(int)(text, TEXT) for text in (b"1000", b"1.0", b"1000.000")] == [1000, 1, 1000]
+    assert Decoder(float)(b"1.000", TEXT) == 1
+    assert Decoder(int | bytes)(b"1.000", TEXT) == b"1.000"
+    for annotation in (int, int | None):
+        with pytest.raises(BodyError, match=r"'1\.000' could be 1 or 1000"):
+            Decoder(annotation)(b"1.000", TEXT)
+
+
+def test_plain_bodies_load_no_code_for_models_or_tables():
+    program = (
+        "import sys; from duto.codecs import Decoder, Encoder\n"
+        "assert Decoder(dict)(*Encoder()({'a': [None]})) == {'a': [None]}\n"
+        "print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {f"duto.codecs.{name}" for name in ("conversion", "rows")}.intersection(loaded)
 
 
 def to_png(image):
@@ -257,6 +286,12 @@ def test_a_codec_carries_any_other_type(format):
     assert through_two_hops(Any, {"a": red}, app())["a"].tobytes() == red.tobytes()
     with pytest.raises(duto.DutoError, match=r"`\[0\]` cannot be encoded.*AttributeError"):
         through_two_hops(list[Blank], [Blank(None)], app())
+
+
+def test_a_codec_for_a_type_that_travels_by_itself_is_used_inside_containers():
+    app = duto.Pipeline()
+    app.codec(date, encode=date.toordinal, decode=date.fromordinal)
+    assert through_two_hops(dict[str, date], {"a": NOON.date()}, app) == {"a": NOON.date()}
 
 
 def test_a_codec_that_fails_to_decode_makes_a_dead_letter():

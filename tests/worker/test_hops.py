@@ -153,5 +153,5 @@ def test_a_spreadsheets_row_fits_every_kind_of_record(kind):
     result = run_one(work, rows)
     assert result.outputs == {"out": [{"order_id": 7, "note": "", "discount": None}]}
     [letter] = result.dead
-    assert "order_id" in letter.error
+    assert "column 'Order ID' (`order_id`)" in letter.error
     assert letter.attempts == 1

@@ -3,6 +3,7 @@
 import typing
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -57,6 +58,13 @@ def class_of(annotation: Any) -> Any:
     return get_origin(annotation) or annotation
 
 
+def name_of(cls: Any) -> str:
+    """What hints and notes call a class."""
+    if isinstance(cls, type) and issubclass(cls, Path):
+        return "Path"
+    return str(getattr(cls, "__qualname__", "")).partition("[")[0].rpartition("<locals>.")[2]
+
+
 def field_types(annotation: Any) -> dict[str, Any]:
     """The annotation of each field of a model or `TypedDict`, which may be generic."""
     cls, given = class_of(annotation), get_args(bare(annotation))
@@ -76,7 +84,7 @@ def mentioned(annotation: Any) -> Iterator[Any]:
             pending += map(type, get_args(each))
             continue
         pending += get_args(each)
-        if isinstance(cls := class_of(each), type | typing.TypeVar):
+        if isinstance(cls := class_of(each), type | typing.TypeVar) and not is_union(each):
             yield cls
         if is_model(cls) or is_typed_dict(cls):
             with suppress(NameError):  # Nothing can be annotated with such a class.

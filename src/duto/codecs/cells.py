@@ -124,6 +124,18 @@ def _number_parts(text: str) -> re.Match[str] | None:
     return None if parts["mark"] and parts["mark"] in (parts["group"], parts["lakh"]) else parts
 
 
+def doubt_of_zeros(text: str) -> Doubt | None:
+    """For a whole number such as 1.000, which the libraries would take as 1."""
+    if text.endswith(".000") and re.fullmatch(_FRACTION_OR_THOUSANDS, text):
+        return _fraction_or_thousands(text, ".")
+    return None
+
+
+def _fraction_or_thousands(text: str, mark: str) -> Doubt:
+    fraction = text.replace(mark, ".").rstrip("0").rstrip(".")
+    return Doubt(f"could be {fraction} or {text.replace(mark, '')}")
+
+
 def _number(text: str, dialect: Dialect, *, may_be_fraction: bool) -> str | None:
     text = _signed(text)
     if lone := re.fullmatch(_FRACTION_OR_THOUSANDS, text):
@@ -131,8 +143,7 @@ def _number(text: str, dialect: Dialect, *, may_be_fraction: bool) -> str | None
         if mark == "," and dialect == Dialect.usual(","):
             text = text.replace(",", "")
         elif not may_be_fraction or mark != dialect.decimal_mark or mark == dialect.separator:
-            fraction = text.replace(mark, ".").rstrip("0").rstrip(".")
-            raise Doubt(f"could be {fraction} or {text.replace(mark, '')}")
+            raise _fraction_or_thousands(text, mark)
     parts = _number_parts(text)
     if parts is None:
         return None

@@ -3,12 +3,11 @@
 import enum
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property
-from os import PathLike
-from types import UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 from uuid import UUID
 
@@ -16,6 +15,7 @@ import msgspec
 from msgspec import inspect as types
 
 from duto.codecs import cells
+from duto.codecs.annotations import is_union, unalias
 from duto.codecs.cells import Dialect, Doubt, Reader
 
 MISSING: Any = object()
@@ -96,17 +96,13 @@ def annotation_of(info: types.Type) -> Any:
 
 def parts_of(annotation: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     """Each type that an annotation allows, with what `Annotated` adds to it."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
+    arguments = get_args(annotation := unalias(annotation))
+    if get_origin(annotation) is Annotated:
         for part, extras in parts_of(arguments[0]):
             yield part, (*extras, *arguments[1:])
-    elif origin in (Union, UnionType):
+    elif is_union(annotation):
         for argument in arguments:
             yield from parts_of(argument)
-    elif type(annotation).__name__ == "TypeAliasType":
-        yield from parts_of(annotation.__value__)
-    elif hasattr(annotation, "__supertype__"):
-        yield from parts_of(annotation.__supertype__)
     else:
         yield annotation, ()
 
@@ -135,7 +131,8 @@ def _kind(part: Any) -> _Kind | None:
     members = getattr(part, "__members__", {})
     # Pydantic takes a number as text for an enum of numbers, but not for a literal.
     as_text = (str, int) if members and issubclass(part, int) else (str,)
-    plain = "|".join(re.escape(str(value)) for value in values if type(value) in as_text)
+    spellings = [str(value) for value in values if type(value) in as_text]
+    plain = "|".join(re.escape(text) for text in spellings if text and text == text.strip())
     if members and part._missing_.__module__ != "enum":
         return _Kind(form, None, plain or None)  # It has its own way with other spellings.
     names = {name: member.value for name, member in members.items()}
@@ -152,19 +149,21 @@ class Column:
     """Given the annotation, gives what raises for a value that its library will refuse."""
     has_parser: bool = False
     """The user's own code reads the cell's text."""
+    is_of_dict: bool = False
+    """The record is a plain dict, which Python sends with no hint."""
 
     def __post_init__(self) -> None:
         parts = list(parts_of(self.annotation))
-        allowed = [part for part, _ in parts if part not in (None, type(None))]
+        allowed = [part for part, _ in parts if part is not type(None)]
         classes = [_class_of(part) for part in allowed if not _choices(part)]
-        self.is_text = any(part in (str, Any, object) for part in allowed)
+        self.is_text = any(part in (str, Any) for part in allowed)
         self.has_limits = any(extras for _, extras in parts)
         self.allows_none = len(allowed) < len(parts) or any(
             get_origin(part) is Literal and None in get_args(part) for part in allowed
         )
+        self._may_be_left_out = self.allows_none or not self.is_required
         self.is_whole_number = int in classes
         self._is_like_text = any(issubclass(cls, str | bytes | bytearray) for cls in classes)
-        self._is_path = any(issubclass(cls, PathLike) for cls in classes)
         self._choices = {v for part in allowed for v in _choices(part) if isinstance(v, str)}
         self._kinds = [] if self.is_text else list(filter(None, map(_kind, allowed)))
 
@@ -190,22 +189,33 @@ class Column:
 
     def read(self, cell: str, dialect: Dialect) -> Any:
         """The value to give the library, or `MISSING`. Raises `Misfit`."""
+        text = cell.strip()
+        if dialect.separator is None:
+            return self._outside_table(cell, text, dialect)
         if cell in self._choices:
             return cell
-        text = cell.strip()
-        is_table = dialect.separator is not None
-        if self.is_text or (self._is_like_text and (text or not self._may_be_left_out(dialect))):
-            is_ours = is_table and not self.has_parser
-            return self.checked(cells.unwrapped(cell)) if is_ours else cell
+        if self.is_text or (self._is_like_text and (text or not self._may_be_left_out)):
+            return cell if self.has_parser else self.checked(cells.unwrapped(cell))
         if not text:
             return self._blank()
-        if self._is_path and not is_table:
-            return cell
         if self.has_parser or text in self._choices:
             return text
-        if self._kinds:
-            return self.interpreted(text, dialect)
-        return self.checked(text) if is_table else text
+        return self.interpreted(text, dialect) if self._kinds else self.checked(text)
+
+    def _outside_table(self, cell: str, text: str, dialect: Dialect) -> Any:
+        """The body may have been stored by any version, so what the library takes must stand."""
+        is_choice = cell in self._choices
+        if self.is_text or (is_choice and self.is_of_dict):
+            return cell
+        if not text:
+            is_value = (is_choice or self._is_like_text) and not self._may_be_left_out
+            return cell if is_value else self._blank()
+        if self.has_parser or not self._kinds:
+            return text
+        if _NUMBER in self._kinds or not (self.is_whole_number and cells.doubt_of_zeros(text)):
+            with suppress(Misfit):
+                return self.checked(text)
+        return cell if is_choice else self.interpreted(text, dialect)
 
     def interpreted(self, text: str, dialect: Dialect) -> Any:
         tidy, doubt = cells.tidied(text), None
@@ -238,9 +248,6 @@ class Column:
             reason = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
             raise Misfit(f". {reason}.") from None
         return value
-
-    def _may_be_left_out(self, dialect: Dialect) -> bool:
-        return dialect.separator is not None and (self.allows_none or not self.is_required)
 
     def _blank(self) -> Any:
         if self.is_required and self.allows_none:

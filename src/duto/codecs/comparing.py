@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import datetime, time
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -30,10 +29,12 @@ def difference(
     sent: Any, read: Any, codecs: Codecs, path: str = "", *, is_loose: bool = False
 ) -> Difference | None:
     """`is_loose` lets a dict stand for a model, and one kind of sequence for another."""
-    with suppress(Exception):  # As an array does.
+    try:
         verdict = sent is read or sent == read
         if verdict is True or (is_numpy_number(type(verdict)) and verdict):
             return None
+    except Exception:
+        pass  # As an array does.
     if codec := codecs.of(type(sent)):
         return None if isinstance(read, codec.cls) else Difference(path, sent, read)
     pairs = _pairs(sent, read, is_loose=is_loose)

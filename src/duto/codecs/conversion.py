@@ -10,8 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, EnumType
-from functools import lru_cache, partial, reduce
-from pathlib import Path
+from functools import cache, lru_cache, partial, reduce
 from types import GenericAlias, NoneType
 from typing import Annotated, Any, Literal, NotRequired, TypedDict, TypeVar, get_args, get_origin
 
@@ -27,6 +26,7 @@ from duto.codecs.annotations import (
     is_union,
     members,
     mentioned,
+    name_of,
     unalias,
 )
 from duto.codecs.comparing import SEQUENCES
@@ -37,19 +37,12 @@ from duto.codecs.models import (
     is_named_tuple,
     is_pydantic,
     is_pydantic_dataclass,
+    unlike_keys,
 )
-from duto.codecs.rows import RowFitter, alternatives
 from duto.codecs.scalars import base_of
 
 Build = Callable[[Any, str | None], Any]
 """Takes a plain value and its body's hint."""
-
-
-def name_of(cls: Any) -> str:
-    """What hints and notes call a class."""
-    if isinstance(cls, type) and issubclass(cls, Path):
-        return "Path"
-    return str(getattr(cls, "__qualname__", "")).partition("[")[0].rpartition("<locals>.")[2]
 
 
 def is_from_python(hint: str | None) -> bool:
@@ -57,8 +50,6 @@ def is_from_python(hint: str | None) -> bool:
 
 
 class _StandIn(type):
-    build: Build
-
     def __instancecheck__(cls, instance: object) -> bool:
         return True
 
@@ -82,22 +73,26 @@ class Converter:
         self._builders: dict[Any, Build] = {}
         self._stand_ins: list[tuple[Any, bool, _StandIn]] = []
         self._type = self._accepted(annotation, is_checked, is_whole=True)
-        self.info = types.type_info(self._type)
-        self.is_native = not self._stand_ins and not any(map(is_custom, mentioned(annotation)))
+        self.classes = list(mentioned(annotation))
+        self.is_native = not self._stand_ins and not any(map(is_custom, self.classes))
         """msgspec needs no help with it."""
         self._convert = self._reader(self._type)
         for member in map(bare, members(annotation)):
             if is_custom(class_of(member)):
                 self._builder(member)
 
+    @property
+    def info(self) -> types.Type:
+        return types.type_info(self._type)
+
     def __call__(self, value: Any, hint: str | None = None) -> Any:
         """Raises `ValidationError`."""
-        if not is_from_python(hint):
-            return self._convert(value, hint)
         try:
             return self._convert(value, hint)
-        except ValidationError:  # It is of another type, which may still fit as a table's row does.
-            return self._convert(value, None)
+        except ValidationError:
+            if not is_from_python(hint):
+                raise
+        return self._convert(value, None)  # Another type may still fit as a table's row does.
 
     def strictly(self, value: Any) -> Any:
         """For a value that should be of the type already."""
@@ -109,25 +104,26 @@ class Converter:
 
     def _reader(self, accepted: Any) -> Build:
         """Converts as a whole body is converted: its names and cells are fitted first."""
-        fit = RowFitter.of(alternatives(types.type_info(accepted)))
+        fitter = cache(partial(_fitter, accepted))
+        is_whole_number = {class_of(each) for each in members(accepted)} - {NoneType} == {int}
 
         def read(value: Any, hint: str | None) -> Any:
-            if fit is not None and isinstance(value, dict):
+            if isinstance(value, dict) and (fit := fitter()) is not None:
                 value = fit.names(value) if is_from_python(hint) else fit(value, hint)
+            elif is_whole_number and isinstance(value, str):
+                _refuse_doubt(value)
             return self._as(accepted, value, hint)
 
         return read
 
     def _as(self, accepted: Any, value: Any, hint: str | None) -> Any:
         hook = None if self.is_native else partial(self._build, hint)
-        strict = is_from_python(hint)
+        strict = hint is not None and is_from_python(hint)
         return msgspec.convert(value, accepted, strict=strict, str_keys=True, dec_hook=hook)
 
     def _build(self, hint: str | None, annotation: Any, value: Any) -> Any:
         try:
-            if isinstance(annotation, _StandIn):
-                return annotation.build(value, hint)
-            return self._builder(annotation)(value, hint)
+            return (self._builders.get(annotation) or self._builder(annotation))(value, hint)
         except (ValidationError, ArithmeticError, LookupError) as error:
             raise ValueError(error) from None  # msgspec adds the place only to these.
 
@@ -164,7 +160,7 @@ class Converter:
                 return stand_in  # Which also ends a type that contains itself.
         stand_in = _StandIn("StandIn", (), {})
         self._stand_ins.append((annotation, is_checked, stand_in))
-        stand_in.build = self._substitute(unalias(annotation), is_checked, is_whole)
+        self._builders[stand_in] = self._substitute(unalias(annotation), is_checked, is_whole)
         return stand_in
 
     def _is_ours_to_build(self, cls: Any) -> bool:
@@ -300,11 +296,18 @@ class _Option:
         return 3, 0
 
 
-def unlike_keys(record: Any, value: Any) -> int:
-    """How many keys only the record type has, or only the plain value."""
-    if not isinstance(value, dict):
-        return 0
-    return len({field.key for field in fields_of(record)} ^ value.keys())
+def _fitter(accepted: Any) -> Any:
+    from duto.codecs.rows import RowFitter, alternatives
+
+    return RowFitter.of(alternatives(types.type_info(accepted)))
+
+
+def _refuse_doubt(number: str) -> None:
+    if "." in number:
+        from duto.codecs.cells import doubt_of_zeros
+
+        if doubt := doubt_of_zeros(number):
+            raise ValidationError(f"{number!r} {doubt}. Expected a whole number such as 1234.")
 
 
 def _is_accepted(annotation: Any) -> bool:

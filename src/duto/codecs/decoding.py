@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Callable, Collection
-from functools import lru_cache
+from decimal import Decimal
+from functools import cached_property, lru_cache
 from types import NoneType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from duto.codecs.annotations import class_of, members, mentioned, unalias
-from duto.codecs.conversion import Converter, is_custom, name_of
+from duto.codecs.annotations import class_of, is_typed_dict, members, mentioned, name_of, unalias
 from duto.codecs.custom import NO_CODECS, Codecs
 from duto.codecs.models import is_model, is_pydantic
 from duto.codecs.notes import MARK, NOTE, VALUE, Vocabulary, has_notes, without_notes
-from duto.model.envelope import JSON, MSGPACK, TEXT
+from duto.model.envelope import BYTES, JSON, MSGPACK, TEXT
+
+if TYPE_CHECKING:
+    from duto.codecs.conversion import Converter
 
 XML = "application/x-dotnet+xml"
 """Not application/xml: another program's document of that type is not a .NET value."""
@@ -24,7 +27,10 @@ PARSERS: dict[str, Callable[[bytes], Any]] = {
     JSON: msgspec.json.decode,
     MSGPACK: msgspec.msgpack.decode,
 }
-_NESTED_PLACES = re.compile(r" - at `\$([^`]*)` - at `\$([^`]*)`")
+_BUILT_IN = (Any, str, bytes, int, float, bool, dict, list)
+_DIFFER_IN_ONE_PASS = frozenset({Decimal, msgspec.Raw, *BINARY})
+"""For example, a `Decimal` would keep the digits of 1.10 that a float drops."""
+_NESTED_PLACES = r" - at `\$([^`]*)` - at `\$([^`]*)`"
 
 
 class BodyError(Exception):
@@ -52,21 +58,43 @@ class Decoder:
         self.vocabulary = Vocabulary(annotation, codecs)
         self.annotation = annotation
         self._raw_is = FORMATS[format] if format else None
-        self._format = format
-        self._convert = Converter(annotation, codecs, is_checked=is_checked)
+        self._format, self._codecs, self._is_checked = format, codecs, is_checked
         kinds = [kind for kind in map(_kind, members(annotation)) if kind is not NoneType]
         self._is_untyped = Any in kinds
         self._takes_text = self._is_untyped or unalias(annotation) is str
         self._takes_bytes = any(_is_a(kind, BINARY) for kind in kinds)
-        self._prefers_text = not all(_is_a(kind, BINARY) for kind in kinds)
-        self._has_codec = any(map(codecs.of, kinds))
-        self.overrides_library = any(
-            codecs.of(c) and not is_custom(c) for c in mentioned(annotation)
+        self._prefers_text = not all(
+            _is_a(kind, (int, float, *BINARY)) or _is_structure(kind) for kind in kinds
         )
-        """It has a codec for a class that msgspec would write by itself."""
+        self._has_codec = any(map(codecs.of, kinds))
         self._is_structure = all(map(_is_structure, kinds))
+        self._keeps_bytes = format is None and annotation in (Any, bytes)
         self._own_hint = name_of(annotation) if is_model(annotation) else False
-        self._read_own = self._direct_reader()
+        self._read_json = self._one_pass_reader()
+        self._fits_as_written = annotation in _BUILT_IN or (
+            self._convert.is_native
+            and not any(is_model(kind) or is_typed_dict(kind) for kind in kinds)
+            and _DIFFER_IN_ONE_PASS.isdisjoint(self._convert.classes)
+        )
+        """Any JSON may be tried in one pass. A record's may not: its names are matched loosely."""
+
+    def _one_pass_reader(self) -> Callable[[bytes], Any] | None:
+        if self.annotation in _BUILT_IN or self._convert.is_native:
+            return msgspec.json.Decoder(self.annotation).decode
+        return None if self._has_codec else getattr(self.annotation, "model_validate_json", None)
+
+    @cached_property
+    def _convert(self) -> "Converter":
+        from duto.codecs.conversion import Converter
+
+        return Converter(self.annotation, self._codecs, is_checked=self._is_checked)
+
+    @cached_property
+    def overrides_library(self) -> bool:
+        """It has a codec for a class that msgspec would write by itself."""
+        from duto.codecs.conversion import is_custom
+
+        return any(self._codecs.of(c) and not is_custom(c) for c in mentioned(self.annotation))
 
     @property
     def wants_model(self) -> bool:
@@ -76,18 +104,18 @@ class Decoder:
         is_class = isinstance(self.annotation, type)
         return self.annotation.__name__ if is_class else str(self.annotation)
 
-    def _direct_reader(self) -> Callable[[bytes], Any] | None:
-        """For JSON that was written from this very class, and so needs no fitting."""
-        if is_pydantic(self.annotation) and not self._has_codec:
-            return getattr(self.annotation, "model_validate_json", None)
-        return msgspec.json.Decoder(self.annotation).decode if self._convert.is_native else None
-
     def __call__(self, body: bytes, content_type: str, hint: str | None = None) -> Any:
-        if hint == self._own_hint and content_type == JSON and self._read_own:
-            try:
-                return self._read_own(body)
-            except (ValueError, msgspec.DecodeError, RecursionError):
-                pass  # The sender's class may be an older one.
+        if content_type == JSON:
+            is_as_written = hint == self._own_hint or (
+                self._fits_as_written and (hint is None or not hint.startswith((MARK, "sep=")))
+            )
+            if is_as_written and self._read_json:
+                try:
+                    return self._read_json(body)
+                except (ValueError, msgspec.DecodeError, RecursionError, TypeError, LookupError):
+                    pass  # It may still fit, as "3" fits `int`.
+        elif self._keeps_bytes and content_type == BYTES and hint is None:
+            return body
         try:
             if is_xml(body, content_type, self._format):
                 return self._decode_xml(body)
@@ -100,7 +128,7 @@ class Decoder:
             raise BodyError(f"The body cannot be read ({content_type}): {error}") from None
 
     def from_plain(self, value: Any, hint: str | None) -> Any:
-        if not has_notes(hint):
+        if hint is None or not has_notes(hint):
             return value if self._is_untyped else self._convert(value, hint)
         value = self.vocabulary.restore(value)
         return (
@@ -152,7 +180,7 @@ def _is_structure(kind: Any) -> bool:
 def with_one_place(error: Exception) -> str:
     """msgspec's text, with the places that nested conversions each added joined into one path."""
     text = str(error)
-    while (joined := _NESTED_PLACES.sub(r" - at `$\2\1`", text, count=1)) != text:
+    while (joined := re.sub(_NESTED_PLACES, r" - at `$\2\1`", text, count=1)) != text:
         text = joined
     return text
 

@@ -7,17 +7,14 @@ from typing import Any
 
 from msgspec import ValidationError
 
-from duto.codecs.annotations import field_types
+from duto.codecs.annotations import field_types, name_of
 from duto.codecs.comparing import MISSING, SEQUENCES, difference, step
-from duto.codecs.conversion import name_of
 from duto.codecs.custom import Codecs
 from duto.codecs.decoding import with_one_place
 from duto.codecs.models import fields_of, is_model, is_pydantic, state_of
 from duto.codecs.notes import AS_GIVEN, NOTE, Vocabulary, shown_entries, shown_fields, shown_items
 from duto.codecs.refusals import Lossy, cannot_travel, encode_with, not_finite
-from duto.codecs.scalars import NATIVE, is_secret, simplify
-
-PLAIN = frozenset({str, int, float, bool, type(None)})
+from duto.codecs.scalars import NATIVE, PLAIN, is_secret, simplify
 
 
 class Describer:

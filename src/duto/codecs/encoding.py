@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from duto.codecs.annotations import name_of
 from duto.codecs.comparing import difference
-from duto.codecs.conversion import name_of
 from duto.codecs.custom import NO_CODECS, Codecs
 from duto.codecs.decoding import BINARY, XML, BodyError, Decoder, shared_decoder
 from duto.codecs.models import is_model
@@ -71,7 +71,9 @@ class Encoder:
             return *self._encode(plain)[:2], value.hint
         if self._format == "xml":
             return self._as_xml(value)
-        if self._format is None and cls is not dict:
+        if self._format is None and cls is not dict and cls is not list:
+            if cls is bytes:
+                return value, BYTES, None
             if codec := self._codecs.of(cls):
                 content = encode_with(codec, value, "")
                 if isinstance(content, BINARY):
@@ -80,7 +82,7 @@ class Encoder:
             if isinstance(value, str):
                 return str.encode(value), TEXT, None if cls is str else name_of(cls)
             if isinstance(value, BINARY):
-                return bytes(value), BYTES, None if cls is bytes else name_of(cls)
+                return bytes(value), BYTES, name_of(cls)
         return self._structures.write(value)
 
     def _as_xml(self, value: Any) -> Encoded:

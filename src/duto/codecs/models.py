@@ -38,7 +38,12 @@ def is_named_tuple(cls: Any) -> bool:
 
 
 def is_model(cls: Any) -> bool:
-    return isinstance(cls, type) and (is_named_tuple(cls) or any(hasattr(cls, m) for m in _MARKS))
+    return isinstance(cls, type) and _has_fields(cls)
+
+
+@lru_cache(maxsize=1024)
+def _has_fields(cls: type) -> bool:
+    return is_named_tuple(cls) or any(hasattr(cls, mark) for mark in _MARKS)
 
 
 @lru_cache(maxsize=1024)
@@ -96,6 +101,13 @@ def _unqualified(annotation: Any) -> Any:
     if qualifier in ("Final", "Required", "NotRequired", "ReadOnly"):
         return _unqualified(typing.get_args(annotation)[0])
     return annotation
+
+
+def unlike_keys(record: Any, value: Any) -> int:
+    """How many keys only the record type has, or only the plain value."""
+    if not isinstance(value, dict):
+        return 0
+    return len({field.key for field in fields_of(record)} ^ value.keys())
 
 
 def state_of(model: Any) -> dict[str, Any]:

@@ -20,14 +20,16 @@ from functools import cached_property
 from inspect import signature
 from itertools import chain, repeat
 from types import GenericAlias
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from duto.codecs.annotations import mentioned
+from duto.codecs.annotations import mentioned, name_of
 from duto.codecs.comparing import MISSING, SEQUENCES
-from duto.codecs.conversion import Converter, name_of
 from duto.codecs.custom import Codecs, is_codec_name
 from duto.codecs.models import fields_of, is_model, rebuild
 from duto.codecs.scalars import NATIVE, is_secret
+
+if TYPE_CHECKING:
+    from duto.codecs.conversion import Converter
 
 MARK, NOTE, VALUE, AS_GIVEN = "$", "$duto", "$value", "="
 
@@ -169,8 +171,10 @@ class Vocabulary:
             return cls(map(self._build, content, shown_items(shown)))
         return self.converter(cls)(content)
 
-    def converter(self, annotation: Any) -> Converter:
+    def converter(self, annotation: Any) -> "Converter":
         """One that lets through what is already built."""
+        from duto.codecs.conversion import Converter
+
         for known, converter in self._converters:
             if known == annotation:
                 return converter

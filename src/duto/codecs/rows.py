@@ -52,6 +52,15 @@ def _getter(names: list[Any]) -> Callable[[Row], Sequence[Any]]:
     return itemgetter(*names) if len(names) > 1 else lambda row: [row[name] for name in names]
 
 
+def _column(keys: tuple[str, ...], info: types.Type, is_required: bool, is_of_dict: bool) -> Column:
+    return Column(keys, annotation_of(info), is_required, msgspec_check, is_of_dict=is_of_dict)
+
+
+def _fault(name: Any, key: Any, cell: str, misfit: Misfit) -> str:
+    field = "" if name == key else f" (`{key}`)"
+    return f"column {_quoted(name)}{field} has {_quoted(cell)}{misfit}"
+
+
 class _Header:
     """What is worked out once for all the rows that have the same columns."""
 
@@ -103,14 +112,12 @@ class RowFitter:
         if isinstance(record, types.CustomType) or hasattr(model, "__pydantic_fields__"):
             return cls(columns_of(model), model)
         if isinstance(record, RECORDS):
+            is_dict = isinstance(record, types.TypedDictType)
             return cls(
-                [
-                    Column((f.encode_name,), annotation_of(f.type), f.required, msgspec_check)
-                    for f in record.fields
-                ]
+                [_column((f.encode_name,), f.type, f.required, is_dict) for f in record.fields]
             )
         if isinstance(record, types.DictType):
-            others = Column((), annotation_of(record.value_type), True, msgspec_check)
+            others = _column((), record.value_type, True, True)
             return cls([], others=others) if others.reads_cells else None
         return None
 
@@ -159,7 +166,7 @@ class RowFitter:
                 value = column.read(cell, header.dialect)
             except Misfit as misfit:
                 if not self._may_fill_in:
-                    faults.append(f"column {_quoted(name)} has {_quoted(cell)}{misfit}")
+                    faults.append(_fault(name, key, cell, misfit))
                 value = MISSING
             if value is MISSING:
                 del fitted[key]
@@ -172,7 +179,7 @@ class RowFitter:
                 column.interpreted(fitted[key], header.dialect)
             except Misfit as misfit:
                 if is_left_to_pydantic(self._model, fitted, key):
-                    faults.append(f"column {_quoted(name)} has {_quoted(row[name])}{misfit}")
+                    faults.append(_fault(name, key, row[name], misfit))
         if faults:
             raise msgspec.ValidationError(" And ".join(faults[:10]))
         return fitted

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
+PLAIN = frozenset({str, int, float, bool, type(None)})
 NATIVE = (bytes, bytearray, memoryview, datetime, date, time, timedelta, UUID, Decimal)
 """msgspec writes these as text, and reads them back when it is told which to expect."""
 

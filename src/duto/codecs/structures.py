@@ -1,31 +1,34 @@
 """Writing lists, dicts and models as JSON or MessagePack, and reading them back to be sure."""
 
 import math
+import operator
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
 from types import GenericAlias
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from duto.codecs.annotations import name_of
 from duto.codecs.comparing import MISSING, SEQUENCES, difference, step
-from duto.codecs.conversion import name_of, unlike_keys
 from duto.codecs.custom import Codec, Codecs
 from duto.codecs.decoding import PARSERS, Decoder, shared_decoder
-from duto.codecs.describing import PLAIN, Describer
-from duto.codecs.models import is_model
+from duto.codecs.models import is_model, unlike_keys
 from duto.codecs.notes import MARK, NOTE, VALUE
 from duto.codecs.refusals import Lossy, Unfit, cannot_travel, changed, encode_with, not_finite
-from duto.codecs.scalars import NATIVE, simplify
+from duto.codecs.scalars import NATIVE, PLAIN, simplify
 from duto.model.envelope import JSON, MAX_HINT_BYTES, MAX_NESTING, MSGPACK
+
+if TYPE_CHECKING:
+    from duto.codecs.describing import Describer
 
 Encoded = tuple[bytes, str, str | None]
 """A body, its content type and its hint."""
 Objects = dict[type, list[Any]]
 
 _SCALAR, _CONTAINER, _OBJECT = range(3)
+_NEVER_LOST = PLAIN - {float}
 
 
 class StructureWriter:
@@ -47,18 +50,25 @@ class StructureWriter:
         except Exception:
             return self._write_with_notes(value)
         cls: type = type(value)
-        if cls is int or (cls is dict and b"null" not in body and _is_flat(value)):
+        hint: str | None
+        if cls in _NEVER_LOST:
             return body, self._content_type, None
-        if _sort_of(cls) == _OBJECT:
-            hint: str | None = _hint_of(cls)
-            is_sound = self._come_back(cls, value, body, hint)
+        if cls is not dict and _sort_of(cls) == _OBJECT:
+            hint = _hint_of(cls)
+            is_sound = has_models = self._come_back(cls, value, body, hint)
         else:
-            objects, has_lost_numbers = _survey(value, self._is_json and b"null" in body)
-            hint = _hint_of(*objects)
-            is_sound = not has_lost_numbers and self._all_come_back(objects, hint)
+            objects = _survey(value, self._is_json and b"null" in body)
+            if not objects:
+                return body, self._content_type, None
+            hint, has_models = _summary(*objects)
+            is_sound = (
+                float not in objects
+                and not (self._codecs.by_class and any(map(self._codecs.of, objects)))
+                and (not has_models or self._all_come_back(value, body, objects, hint))
+            )
         if not is_sound:
             return self._write_with_notes(value)
-        if hint and len(body) > 2 * MAX_NESTING:
+        if has_models and len(body) > 2 * MAX_NESTING:
             self._check_depth(body)
         return body, self._content_type, hint
 
@@ -82,12 +92,15 @@ class StructureWriter:
             return value.model_dump(mode="python", by_alias=True)
         return simplify(value)
 
-    def _all_come_back(self, objects: Objects, hint: str | None) -> bool:
-        return not self._lookalikes(objects) and all(
-            self._come_back(GenericAlias(list, cls), each, self._dump(each), hint)
-            for cls, each in objects.items()
-            if _sort_of(cls) == _OBJECT
-        )
+    def _all_come_back(self, value: Any, body: bytes, objects: Objects, hint: str | None) -> bool:
+        for cls, each in objects.items():
+            if _sort_of(cls) == _OBJECT:
+                is_whole = type(value) is list and len(value) == len(each)
+                is_whole = is_whole and all(map(operator.is_, value, each))
+                written = body if is_whole else self._dump(each)
+                if not self._come_back(GenericAlias(list, cls), each, written, hint):
+                    return False
+        return not self._lookalikes(objects)
 
     def _lookalikes(self, objects: Objects) -> set[type]:
         """Models that a union of those in this body could take for one another."""
@@ -118,7 +131,7 @@ class StructureWriter:
     # With notes
 
     def _write_with_notes(self, value: Any) -> Encoded:
-        objects, _ = _survey(value, False)
+        objects = _survey(value, False)
         hint = f"{MARK} {_hint_of(*objects) or ''}"
         plain = self._plain(value, "", hint, self._lookalikes(objects))
         return self._dump(plain), self._content_type, hint
@@ -154,7 +167,7 @@ class StructureWriter:
         if reader is None:  # No filter can be annotated with its class.
             if shown is MISSING:
                 raise cannot_travel(path, value)
-            if _survey(msgspec.to_builtins(value, enc_hook=self._coded), self._is_json)[1]:
+            if float in _survey(msgspec.to_builtins(value, enc_hook=self._coded), self._is_json):
                 raise not_finite(path, math.nan)
             return shown
         if shown is not MISSING and not (must_name or reader.overrides_library):
@@ -187,7 +200,9 @@ class StructureWriter:
                 raise
         return best
 
-    def _describer(self, reader: Decoder) -> Describer:
+    def _describer(self, reader: Decoder) -> "Describer":
+        from duto.codecs.describing import Describer
+
         return Describer(self._codecs, reader.vocabulary, self._reread)
 
     def _shown(self, value: Any) -> Any:
@@ -238,34 +253,39 @@ def _sort_of(cls: type) -> int:
     return _CONTAINER if issubclass(cls, (dict, *SEQUENCES)) and not is_model(cls) else _OBJECT
 
 
-def _is_flat(value: dict[Any, Any]) -> bool:
-    return PLAIN.issuperset(map(type, value.values()))
-
-
-def _survey(value: Any, may_hide_nan: bool) -> tuple[Objects, bool]:
-    """What is not plain among nested containers, by class, and whether JSON has lost a number."""
+def _survey(value: Any, may_hide_nan: bool) -> Objects:
+    """What is not plain among nested containers, by class. `float` has numbers that JSON lost."""
     objects: Objects = {}
-    level, has_lost_numbers = [value], False
-    for depth in range(MAX_NESTING + 1):
+    plain = _NEVER_LOST if may_hide_nan else PLAIN
+    level, depth = [value], 0
+    while True:
         below: list[Any] = []
-        for cls in set(map(type, level)):
-            if cls in PLAIN and not (cls is float and may_hide_nan):
+        for item in level:
+            cls: type = type(item)
+            if cls in plain:
                 continue
-            each: list[Any] = [item for item in level if type(item) is cls]
-            if cls is float:
-                has_lost_numbers |= not all(map(math.isfinite, each))
-            elif _sort_of(cls) != _CONTAINER:
-                objects.setdefault(cls, []).extend(each)
-            else:
-                contents = map(dict.values, each) if issubclass(cls, dict) else each
-                below += chain.from_iterable(contents)
-                if cls not in (dict, list):
-                    objects.setdefault(cls, [])
+            if cls is dict:
+                below += item.values()
+            elif cls is list:
+                below += item
+            elif cls is not float or not math.isfinite(item):
+                objects.setdefault(cls, []).append(item)
+                if _sort_of(cls) == _CONTAINER:
+                    below += item.values() if isinstance(item, dict) else item
         if not below:
-            return objects, has_lost_numbers
+            return objects
+        if (depth := depth + 1) > MAX_NESTING:
+            raise RecursionError
+        if len(below) > 8 and plain.issuperset(map(type, below)):
+            return objects
         # A list that holds itself twice would double each level.
         level = below if depth < 8 else list({id(item): item for item in below}.values())
-    raise RecursionError
+
+
+@lru_cache(maxsize=1024)
+def _summary(*classes: type) -> tuple[str | None, bool]:
+    """The hint, and whether any of the classes must be read back."""
+    return _hint_of(*classes), _OBJECT in map(_sort_of, classes)
 
 
 @lru_cache(maxsize=1024)
