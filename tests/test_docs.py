@@ -32,6 +32,11 @@ def test_the_readmes_example(project):
     [
         ("docs/pipelines.md", "if __name__ == '__main__': test_an_order_is_scored()"),
         ("docs/pipes.md", "assert orders.peek() == []"),
+        (
+            "docs/bodies.md",
+            "app.pipe('p').send(sent := [re.compile('a', re.I)])\n"
+            "assert app.pipe('p').peek()[0].body == sent",
+        ),
         ("docs/brokers/README.md", "assert app.pipe('orders').name == 'orders'"),
     ],
 )
