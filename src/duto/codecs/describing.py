@@ -14,7 +14,7 @@ from duto.codecs.decoding import with_one_place
 from duto.codecs.models import fields_of, is_model, is_pydantic, state_of
 from duto.codecs.notes import AS_GIVEN, NOTE, Vocabulary, shown_entries, shown_fields, shown_items
 from duto.codecs.refusals import Lossy, cannot_travel, encode_with, not_finite
-from duto.codecs.scalars import NATIVE, PLAIN, is_secret, simplify
+from duto.codecs.scalars import NATIVE, PLAIN, is_numpy_number, is_secret, simplify
 
 
 class Describer:
@@ -34,9 +34,10 @@ class Describer:
     def note(self, value: Any, shown: Any, path: str) -> Any:
         """What a reader needs beside `shown` to build the value."""
         cls = type(value)
+        is_number = cls is float or is_numpy_number(cls)
+        if is_number and not math.isfinite(value) and self._reread(value) is None:
+            raise not_finite(path, value)
         if cls in PLAIN:
-            if cls is float and not math.isfinite(value) and self._reread(value) is None:
-                raise not_finite(path, value)
             return None if type(shown) is cls and shown == value else [AS_GIVEN, value]
         if codec := self._codecs.of(cls):
             if isinstance(shown, dict) and shown.get(NOTE, [None])[0] == codec.name:

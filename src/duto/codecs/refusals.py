@@ -1,5 +1,6 @@
 """Why a value is not sent: the field, the cause and the remedy."""
 
+from collections.abc import Iterator, Mapping, MappingView
 from typing import Any
 
 from duto.codecs.comparing import MISSING, Difference
@@ -21,11 +22,13 @@ class Lossy(Unfit):
 
 def cannot_travel(path: str, value: object) -> Unfit:
     name = type(value).__name__
-    return Unfit(
-        path,
-        f"is of type {name}, which cannot travel. Convert it, or declare "
-        f"app.codec({name}, encode=..., decode=...)",
-    )
+    if isinstance(value, Mapping):
+        remedy = "Make it a dict"
+    elif isinstance(value, Iterator | MappingView | range):
+        remedy = "Make it a list"
+    else:
+        remedy = f"Convert it, or declare app.codec({name}, encode=..., decode=...)"
+    return Unfit(path, f"is of type {name}, which cannot travel. {remedy}")
 
 
 def not_finite(path: str, value: float) -> Unfit:

@@ -143,21 +143,21 @@ class StructureWriter:
         if codec := self._codecs.of(cls):
             return self._wrapped(codec, encode_with(codec, value, path), path)
         if _sort_of(cls) == _SCALAR:
-            return self._writable(value, path)
+            return self._writable(value, path, "cannot be written")
         if _sort_of(cls) == _OBJECT:
             return self._object(value, path, hint, must_name=cls in lookalikes)
         if not isinstance(value, dict):
             return [self._plain(v, path + step(n), hint, lookalikes) for n, v in enumerate(value)]
         if NOTE in value:
             raise Unfit(path, f"has the key {NOTE!r}, which Duto needs for this body. Rename it")
-        self._writable(dict.fromkeys(value), path)
+        self._writable(dict.fromkeys(value), path, "has a key that cannot be written")
         return {k: self._plain(v, path + step(k), hint, lookalikes) for k, v in value.items()}
 
-    def _writable(self, value: Any, path: str) -> Any:
+    def _writable(self, value: Any, path: str, problem: str) -> Any:
         try:
             self._dump(value)
         except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
-            raise Unfit(path, f"cannot be written ({error}). Convert it to text") from None
+            raise Unfit(path, f"{problem} ({error}). Convert it to text") from None
         return value
 
     def _object(self, value: Any, path: str, hint: str, *, must_name: bool) -> Any:
