@@ -19,10 +19,10 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-import duto.brokers.stores.redis
 from duto.brokers import open_broker
-from duto.errors import BrokerError, BrokerUnavailable, LeaseLost, UsageError
-from duto.model.envelope import BYTES, MAX_BODY_BYTES, Envelope, Membership, Outgoing
+from duto.brokers.stores.redis import client
+from duto.errors import BrokerError, BrokerUnavailable, Conflict, LeaseLost, UsageError
+from duto.model.envelope import BYTES, MAX_BODY_BYTES, MIB, Envelope, Membership, Outgoing
 from duto.model.records import (
     Claim,
     Death,
@@ -32,6 +32,8 @@ from duto.model.records import (
     PutBack,
     Settlement,
     Tally,
+    Value,
+    Write,
 )
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 from tests.project import eventually
@@ -53,8 +55,8 @@ def server(start):
 
 @pytest.fixture
 def admin(server):
-    with redis.Redis(port=server.port, host="127.0.0.1", retry=Retry(NoBackoff(), 0)) as client:
-        yield client
+    with redis.Redis(port=server.port, host="127.0.0.1", retry=Retry(NoBackoff(), 0)) as opened:
+        yield opened
 
 
 @pytest.fixture
@@ -174,7 +176,7 @@ def test_a_user_with_no_channel_still_works(server, admin, connect):
 
 
 def test_permission_is_checked_for_every_command_that_the_script_uses():
-    folder = Path(duto.brokers.stores.redis.__file__).parent / "lua"
+    folder = Path(client.__file__).parent / "lua"
     source = "".join(path.read_text() for path in folder.iterdir())
     used = set(re.findall(r"\(\s*'([A-Z]+)',", source))
     checked = set(re.findall(r"\{ '([A-Z]+)', STORE", source))
@@ -256,19 +258,74 @@ def test_only_a_creating_client_makes_a_store(server, admin, connect):
 def test_a_newer_format_is_refused_even_on_an_open_connection(broker, admin):
     broker.send([message("a")])
     admin.hincrby("duto:store", "format", 1)
+    broker.send([message("a newer format that still allows this one")])
+    admin.hincrby("duto:store", "oldest_writer", 1)
     before = contents(admin)
-    for use in (broker.records, Holder(broker).claim, lambda: broker.send([message("b")])):
-        with pytest.raises(UsageError, match="Upgrade Duto"):
+    for use in (broker.format, Holder(broker).claim, lambda: broker.send([message("b")])):
+        with pytest.raises(UsageError, match=r"format 3.*Upgrade Duto"):
             use()
     assert contents(admin) == before
+
+
+def test_a_new_store_is_in_the_current_format(broker, admin):
+    assert broker.upgrade(print)
+    broker.send([message("a")])
+    assert admin.hmget("duto:store", "format", "oldest_writer") == [b"2", b"2"]
+
+
+def make_format_1(admin):
+    admin.hset("duto:store", "format", 1)
+    admin.hset("duto:records", mapping={"filter/a": b"\xff", "paused/a": b"1"})
+
+
+def test_format_1_keeps_its_values_where_the_release_reads_them(broker, admin):
+    make_format_1(admin)
+    broker.write([Write("paused/a", delete=True), Write("scale/a", b"2")])
+    assert broker.values(["scale/", "paused/"]) == {"scale/a": Value(b"2")}
+    assert admin.hgetall("duto:records") == {b"filter/a": b"\xff", b"scale/a": b"2"}
+    assert lasting_keys(admin) == {"duto:store", "duto:records"}
+    assert admin.hgetall("duto:store") == {b"format": b"1"}
+
+
+def test_an_upgrade_waits_for_runners_but_not_for_receivers(server, connect, broker, runner, admin):
+    make_format_1(admin)
+    receiver = Holder(connect(url_of(server)), is_runner=False)
+    broker.send([message("a"), message("b")])
+    received = receiver.claim(1)
+    runner.claim()
+    before = contents(admin)
+    assert (broker.upgrade(print), broker.format(), contents(admin)) == (False, 1, before)
+    runner.exchange(last=True)
+    assert broker.upgrade(print)
+    receiver.finish(received)
+    receiver.broker.write([Write("paused/a", add=2, expect=1)])
+    assert (receiver.broker.format(), texts(broker.peek("in"))) == (2, ["b"])
+    expected = {"filter/a": Value(b"\xff", 0, 1), "paused/a": Value(b"1", 2, 2)}
+    assert broker.values([""]) == expected
+
+
+def test_expired_values_go_with_a_later_write(broker, admin):
+    broker.write([Write(str(n), b"x", keep=0.0) for n in range(5)] + [Write("brief", keep=0.01)])
+    eventually(lambda: broker.values([""]) == {})
+    broker.write([Write("other", delete=True)])
+    assert lasting_keys(admin) == {"duto:store"}
+
+
+def test_a_conflict_names_any_value_and_writes_nothing(runner, admin):
+    name = 'a "b" <c>\n, with args é'
+    with pytest.raises(Conflict) as refused:
+        runner.exchange(outputs=[message("a")], writes=[Write("fine"), Write(name, expect=1)])
+    assert (refused.value.names, admin.keys()) == ([name], [])
 
 
 def test_a_key_of_the_wrong_type_stops_a_round_before_it_writes(broker, runner, admin):
     claimed = runner.claim(outputs=[message("a")])
     round = hop(runner, claimed, note=b"n", entries=[Entry("history", b"x", 60, 100)])
+    round.writes = [Write("v", keep=60.0)]
     round.outputs += [message("late", "out", 60.0, key="k", dedupe="d"), *split(1)]
     foreign = "pipe:out:ready pipe:out:delayed pipe:out:keys pipe:work:messages pipe:join:calls "
-    foreign += "dedupe:out:d groups parts open_groups notes journal:history journal_bytes"
+    foreign += "dedupe:out:d groups parts open_groups notes journal:history journal_bytes "
+    foreign += "values value_names value_expiries"
     for key in foreign.split():
         admin.rpush(f"duto:{key}", "another program's")
         before = contents(admin)
@@ -378,6 +435,27 @@ def test_a_claim_costs_the_same_behind_any_backlog(broker, runner, admin):
     assert costs[0] == costs[1]
 
 
+def test_sends_reads_and_upgrades_cost_the_same_at_any_size(broker, admin):
+    broker.values([])  # Loads the script for reading.
+    costs = []
+    for count in (1, 5_000):
+        broker.send([message(n, key="k") for n in range(count)])
+        broker.write([Write(f"many/{n}") for n in range(count)] + [Write("one")])
+        send = commands_for(admin, lambda: broker.send([message("a")], capacity=10**6))
+        read = commands_for(admin, lambda: broker.values(["one"]))
+        make_format_1(admin)
+        costs.append((send, read, commands_for(admin, lambda: broker.upgrade(print))))
+    assert costs[0] == costs[1]
+
+
+def test_a_request_may_be_longer_than_the_server_allows_an_argument(start, connect, monkeypatch):
+    monkeypatch.setattr(client, "ARGUMENT_BYTES", MIB)
+    broker = connect(url_of(start(proto_max_bulk_len=MIB)))
+    sent = [letter * 800_000 for letter in "abc"]
+    broker.send([message(text) for text in sent])
+    assert texts(broker.peek("in")) == sent
+
+
 # Bundles are this store's own, so it is held to the reference store on random work.
 
 
@@ -453,9 +531,25 @@ def test_each_message_of_a_recovered_bundle_gets_its_strike(broker, runner):
     broker.send([message(n) for n in range(100)])
     Holder(broker, seconds=0.01).claim(70)
     time.sleep(0.05)
-    claims = [runner.claim(recover=True) for _ in range(71)]
-    assert [(len(c), c[0].strikes) for c in claims] == [(1, 1)] * 70 + [(30, 0)]
+    claims = [runner.claim(limit, recover=True) for limit in (5, 100, 100)]
+    assert [[d.strikes for d in claimed] for claimed in claims] == [[1] * 5, [1] * 65, [0] * 30]
     assert [text for claimed in claims for text in texts(claimed)] == list(map(str, range(100)))
+
+
+def test_recovery_costs_by_the_bundle(broker, runner, admin):
+    broker.send([message(n) for n in range(4000)])
+    Holder(broker, seconds=0.0).claim(4000)
+    assert commands_for(admin, lambda: runner.exchange(recover=True)) < 60
+    assert depth(broker) == Depth(ready=4000)
+
+
+def test_a_group_opens_again_while_its_join_waits(runner):
+    for count in (2, 1):
+        parts = runner.claim(pipe="work", outputs=split(count))
+        runner.finish(parts, [Outgoing("join", part.envelope) for part in parts], "work")
+    calls = runner.claim(pipe="join")
+    assert [texts(call.parts) for call in calls] == [["0", "1"], ["0"]]
+    runner.finish(calls, pipe="join")
 
 
 def test_a_listing_repeats_nothing_when_its_bundles_are_cut_meanwhile(broker, runner):

@@ -11,6 +11,8 @@ from duto.model.envelope import Envelope
 BUNDLE_MESSAGES = 64
 BUNDLE_BYTES = 32 * 1024
 """Both are small, as a filter that claims one message at a time rewrites the rest each time."""
+ONE_MESSAGE = b"\xc4\x00\x91"
+"""What comes between the time and the envelope in a record that is no bundle."""
 
 Receipt = int | str
 
@@ -41,10 +43,10 @@ def record_of_one(envelope: Envelope) -> bytes:
     return msgspec.msgpack.encode((envelope.sent_at, b"", [envelope]))
 
 
-def read_records(pieces: list[bytes], count: int) -> list[list[Envelope]]:
+def read_records(attachments: list[bytes], count: int) -> list[list[Envelope]]:
     """Records are MessagePack, so behind an array's header they all decode in one call."""
     records = []
-    for sent_at, _, envelopes in _decode(b"".join([b"\xdd", count.to_bytes(4), *pieces])):
+    for sent_at, _, envelopes in _decode(b"".join([b"\xdd", count.to_bytes(4), *attachments])):
         for envelope in envelopes:
             envelope.sent_at = sent_at
         records.append(envelopes)

@@ -9,12 +9,14 @@ import msgspec
 from redis import exceptions as redis
 
 from duto.brokers.stores.redis.address import Address
-from duto.brokers.stores.redis.blobs import to_pieces
 from duto.brokers.stores.redis.faults import explain
 from duto.brokers.stores.redis.scripts import Access, script
 from duto.model.envelope import MIB
 
 Result = TypeVar("Result")
+
+ARGUMENT_BYTES = 128 * MIB
+"""A longer request goes as several arguments, since the server limits each."""
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -22,36 +24,40 @@ _encode = msgspec.msgpack.Encoder().encode
 class Client:
     def __init__(self, address: Address, *, create: bool) -> None:
         self.name = os.urandom(8).hex()
-        self._address = address
+        self.address = address
         self._create = create
         self._connection: Any = address.connection()
         self._is_new = True
 
     def run(
-        self,
-        access: Access,
-        command: str,
-        request: object,
-        result_type: type[Result],
-        blobs: list[bytes] | None = None,
+        self, access: Access, command: str, result_type: type[Result], request: dict[str, Any]
     ) -> tuple[Result, list[bytes]]:
-        """Run one of the script's commands. Gives its result, and the pieces of its blobs."""
+        """Run one of the script's commands. Gives its result and its attachments."""
         source, digest = script(access)
         with self._connected():
             client = {
                 "name": self.name,
-                "channel": self._address.channel,
+                "namespace": self.address.namespace,
+                "channel": self.address.channel,
                 "create": self._create,
                 "is_new": self._is_new,
             }
-            arguments = [0, command, f"{self._address.namespace}:", _encode(client)]
-            arguments += [_encode(request), *to_pieces(blobs or [])]
+            arguments = _slices(_encode((client, command, request)), ARGUMENT_BYTES)
             try:
-                result, *pieces = self._call("EVALSHA", digest, *arguments)
+                result, attachments = self._call("EVALSHA", digest, 0, *arguments)
             except redis.NoScriptError:
-                result, *pieces = self._call("EVAL", source, *arguments)
+                result, attachments = self._call("EVAL", source, 0, *arguments)
             self._is_new = False
-        return msgspec.msgpack.decode(result, type=result_type), pieces
+        return msgspec.msgpack.decode(result, type=result_type), attachments
+
+    def read(
+        self, command: str, result_type: type[Result], **request: object
+    ) -> tuple[Result, list[bytes]]:
+        return self.run(Access.READ, command, result_type, request)
+
+    def change(self, command: str, result_type: type[Result], **request: object) -> Result:
+        """Run a command that adds little, and so is taken even by a full server."""
+        return self.run(Access.DRAIN, command, result_type, request)[0]
 
     def ask(self, *command: str) -> Any:
         """A command's answer, or `None` if the server keeps that command from this user."""
@@ -77,7 +83,7 @@ class Client:
         except (redis.RedisError, OSError) as error:
             # A new connection also finds the new primary after a failover.
             self.close()
-            raise explain(error, self._address) from None
+            raise explain(error, self.address) from None
         except BaseException:
             # An interrupted call leaves an answer behind, which the next would take for its own.
             self.close()
@@ -93,7 +99,12 @@ class Client:
     def _call(self, *command: object) -> Any:
         packed = self._connection.pack_command(*command)
         # The timeout is for each write, so in slices a large body may take as long as it needs.
-        self._connection.send_packed_command(
-            [memoryview(p)[at : at + MIB] for p in packed for at in range(0, len(p), MIB)]
-        )
+        self._connection.send_packed_command([part for p in packed for part in _slices(p, MIB)])
         return self._connection.read_response()
+
+
+def _slices(data: bytes, size: int) -> list[bytes | memoryview]:
+    # redis-py gives each memoryview a write of its own.
+    if len(data) <= size:
+        return [data]
+    return [memoryview(data)[at : at + size] for at in range(0, len(data), size)]

@@ -1,13 +1,14 @@
 """Putting the faults of the server, its client and the script into Duto's terms."""
 
+import json
 import re
 import ssl
 
 from redis import exceptions as redis
 
+from duto.brokers.interface import refuse_if_newer
 from duto.brokers.stores.redis.address import Address
-from duto.brokers.stores.redis.scripts import FORMAT
-from duto.errors import BrokerError, BrokerUnavailable, DutoError, LeaseLost, UsageError
+from duto.errors import BrokerError, BrokerUnavailable, Conflict, DutoError, LeaseLost, UsageError
 
 _PASSING_CODES = ("BUSY ", "MISCONF ", "NOREPLICAS ")
 _PASSING_FAULTS = (redis.ReadOnlyError, redis.MasterDownError, redis.BusyLoadingError)
@@ -17,7 +18,7 @@ def explain(error: Exception, address: Address) -> DutoError:
     server = f"Redis at {address.shown}"
     # The server may quote a command's arguments, and those of AUTH are secret.
     said = str(error).partition(", with args")[0].rstrip(". ")
-    if refusal := re.search(r"DUTO (\w+) <(.*)>", said):
+    if refusal := re.search(r"DUTO (\w+) <(.*)>", str(error)):
         return _refusal(refusal[1], refusal[2], address)
     if isinstance(error, redis.AuthenticationError):
         return UsageError(
@@ -63,6 +64,8 @@ def _server_error(error: Exception, said: str, address: Address) -> DutoError:
 def _refusal(reason: str, detail: str, address: Address) -> DutoError:
     """What `refuse` in the script means."""
     store = f"namespace {address.namespace!r} of {address.shown}"
+    if reason == "newer":
+        refuse_if_newer(f"The {store}", *map(int, detail.split()))
     match reason:
         case "lost":
             return LeaseLost("The lease ran out, and its messages were handed on.")
@@ -73,11 +76,8 @@ def _refusal(reason: str, detail: str, address: Address) -> DutoError:
                 f"There is no Duto store in {store}. Check --url or DUTO_URL; "
                 "`duto send` and `duto run` create one."
             )
-        case "newer":
-            return UsageError(
-                f"The {store} was written by a newer Duto (format {detail}; this one reads up to "
-                f"{FORMAT}). Upgrade Duto to open it."
-            )
+        case "conflict":
+            return Conflict(sorted(set(json.loads(detail))))
         case "foreign":
             return UsageError(
                 f"Another program has written {detail} at {address.shown}, so nothing was changed. "

@@ -1,28 +1,30 @@
-"""What the script is asked. Lua sees each struct as a table, with no field for a `None`."""
+"""What the script is asked. Lua sees each struct or dict as a table, with no field for a `None`."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import asdict
 
-from duto.brokers.stores.redis.bundles import BUNDLE_BYTES, BUNDLE_MESSAGES, Receipts, bundle
-from duto.model.envelope import DEFAULT_PRIORITY, Membership, Outgoing, pack
-from duto.model.records import (
-    MAX_GROWTH,
-    Claim,
-    Delivery,
-    Lease,
-    Round,
-    Settlement,
-    Tally,
-    stored_bytes,
+from duto.brokers.stores.redis.bundles import (
+    BUNDLE_BYTES,
+    BUNDLE_MESSAGES,
+    ONE_MESSAGE,
+    Receipts,
+    bundle,
 )
+from duto.model.envelope import DEFAULT_PRIORITY, Membership, Outgoing, pack
+from duto.model.records import MAX_GROWTH, Delivery, Round, Settlement, Write, stored_bytes
+
+Request = dict[str, Any]
 
 
-class Details(Struct, omit_defaults=True, gc=False):
-    """What the script must know of a record, since it never opens an envelope."""
+class Addition(Struct, omit_defaults=True, gc=False):
+    """A new record, and what the script must know of it, since it never opens an envelope."""
 
-    size: int
+    pipe: str
+    record: Raw
     priority: int = DEFAULT_PRIORITY
     delay: float = 0.0
     key: str | None = None
@@ -34,93 +36,83 @@ class Details(Struct, omit_defaults=True, gc=False):
     """The group whose join it has reached."""
     opens_group: bool = False
     trace: str | None = None
-    count: int | None = None
-    """Set for a bundle, whose messages are plain: they have none of the above."""
+    count: int = 1
+    """More for a bundle, whose messages are plain: they have none of the above."""
 
 
-class Batch(Struct):
-    """New messages for one pipe. Their records go as blobs."""
-
-    pipe: str
-    details: list[Details]
+def binary(data: bytes) -> Raw:
+    """Bytes as a MessagePack string, since Lua's decoder has no binary type."""
+    return Raw(b"\xdb" + len(data).to_bytes(4) + data)
 
 
-class Marks(Struct, gc=False):
-    attempts: int
-    strikes: int
-    alone: bool
+def additions(messages: Iterable[Outgoing]) -> list[Addition]:
+    made: list[Addition] = []
+    plain: dict[str, list[bytes]] = {}
+    plain_bytes: dict[str, int] = {}
 
+    def close_bundle(pipe: str) -> None:
+        packed = plain.pop(pipe)
+        made.append(Addition(pipe, binary(bundle(packed)), count=len(packed)))
 
-class Settled(Struct):
-    pipe: str
-    done: Receipts
-    left: list[tuple[str, int]]
-    """How many of those done were members of each group."""
-    put_back: list[dict[str, object]]
-    dead: list[dict[str, object]]
-
-
-class Exchange(Struct, kw_only=True):
-    """A `Round`. Its blobs are the outputs, the note and the entries, in that order."""
-
-    lease: Lease
-    number: int
-    confirmed: int
-    """The latest round that the server is known to have stored."""
-    is_repeat: bool
-    pipes: list[str]
-    """All that the round may touch, to be checked first."""
-    recover: bool
-    outputs: list[Batch]
-    settled: list[Settled]
-    claims: list[Claim]
-    watch: list[str]
-    note_size: int | None
-    tallies: dict[str, Tally]
-    entries: list[dict[str, object]]
-    last: bool
-
-
-def batches(messages: Iterable[Outgoing], blobs: list[bytes]) -> list[Batch]:
-    """Sort messages by pipe, and add their records to `blobs`."""
-    by_pipe: dict[str, list[Outgoing]] = {}
     for message in messages:
-        by_pipe.setdefault(message.pipe, []).append(message)
-    return [Batch(pipe, _records(additions, blobs)) for pipe, additions in by_pipe.items()]
+        pipe, envelope = message.pipe, message.envelope
+        packed = pack(envelope)
+        if (
+            len(packed) < BUNDLE_BYTES
+            and envelope.priority == DEFAULT_PRIORITY
+            and envelope.key is None
+            and envelope.dedupe is None
+            and envelope.original is None
+            and not (envelope.groups or message.delay)
+        ):
+            if pipe not in plain:
+                plain[pipe], plain_bytes[pipe] = [], 0
+            plain[pipe].append(packed)
+            plain_bytes[pipe] += len(packed)
+            if plain_bytes[pipe] >= BUNDLE_BYTES or len(plain[pipe]) == BUNDLE_MESSAGES:
+                close_bundle(pipe)
+        else:
+            if pipe in plain:
+                close_bundle(pipe)
+            made.append(_addition(message, packed))
+    for pipe in list(plain):
+        close_bundle(pipe)
+    return made
 
 
-def exchange(
-    round: Round, blobs: list[bytes], *, confirmed: int, is_repeat: bool, journal_bytes: float
-) -> Exchange:
-    outputs = batches(round.outputs, blobs)
-    if round.note is not None:
-        blobs.append(round.note)
-    blobs += [entry.data for entry in round.entries]
+def _addition(message: Outgoing, packed: bytes) -> Addition:
+    pipe, envelope, record = message.pipe, message.envelope, binary(ONE_MESSAGE + packed)
+    new = Addition(pipe, record, envelope.priority, message.delay, envelope.key, envelope.dedupe)
+    if envelope.dedupe is not None:
+        new.id = envelope.id
+    if envelope.original is not None:
+        new.opens_group, new.id, new.trace = True, envelope.id, envelope.trace
+    if envelope.groups:
+        new.groups = [member.group for member in envelope.groups]
+        new.part_of = next((m.group for m in envelope.groups if m.join == pipe), None)
+    return new
+
+
+def writes(changes: Sequence[Write]) -> list[Request]:
+    return [asdict(w) | {"data": None if w.data is None else binary(w.data)} for w in changes]
+
+
+def exchange(round: Round, most_journal_bytes: float) -> Request:
     pipes = {*round.settled, *round.watch, *round.tallies, *(claim.pipe for claim in round.claims)}
-    return Exchange(
-        lease=round.lease,
-        number=round.number,
-        confirmed=confirmed,
-        is_repeat=is_repeat,
-        pipes=[*pipes.union(member.join for member in _memberships(_done(round)))],
-        recover=round.recover,
-        outputs=outputs,
-        settled=[_settled(pipe, settlement) for pipe, settlement in round.settled.items()],
-        claims=round.claims,
-        watch=list(round.watch),
-        note_size=None if round.note is None else len(round.note),
-        tallies=round.tallies,
-        entries=[
-            {
-                "journal": entry.journal,
-                "size": len(entry.data),
-                "keep_seconds": entry.keep_seconds,
-                "keep_bytes": min(entry.keep_bytes, journal_bytes),
-            }
-            for entry in round.entries
+    return asdict(round) | {
+        # All that the round may touch, to be checked first.
+        "pipes": pipes.union(member.join for member in _memberships(_done(round))),
+        "outputs": additions(round.outputs),
+        "settled": [_settled(pipe, settlement) for pipe, settlement in round.settled.items()],
+        "watch": list(round.watch),
+        "note": None if round.note is None else binary(round.note),
+        "entries": [
+            asdict(e)
+            | {"data": binary(e.data), "keep_bytes": min(e.keep_bytes, most_journal_bytes)}
+            for e in round.entries
         ],
-        last=round.last,
-    )
+        "writes": writes(round.writes),
+    }
 
 
 def grows(round: Round) -> bool:
@@ -138,76 +130,27 @@ def _memberships(deliveries: list[Delivery]) -> list[Membership]:
     return [member for d in deliveries if d.envelope.groups for member in d.envelope.groups]
 
 
-def _records(messages: list[Outgoing], blobs: list[bytes]) -> list[Details]:
-    details: list[Details] = []
-    plain: list[bytes] = []
-    plain_bytes = 0
-
-    def close_bundle() -> None:
-        nonlocal plain_bytes
-        if plain:
-            blobs.append(bundle(plain))
-            details.append(Details(len(blobs[-1]), count=len(plain)))
-            plain.clear()
-            plain_bytes = 0
-
-    for message in messages:
-        envelope = message.envelope
-        packed = pack(envelope)
-        if (
-            len(packed) < BUNDLE_BYTES
-            and envelope.priority == DEFAULT_PRIORITY
-            and envelope.key is None
-            and envelope.dedupe is None
-            and envelope.original is None
-            and not (envelope.groups or message.delay)
-        ):
-            plain.append(packed)
-            plain_bytes += len(packed)
-            if plain_bytes >= BUNDLE_BYTES or len(plain) == BUNDLE_MESSAGES:
-                close_bundle()
-        else:
-            close_bundle()
-            blobs.append(packed)
-            details.append(_details(message, len(packed)))
-    close_bundle()
-    return details
-
-
-def _details(message: Outgoing, size: int) -> Details:
-    envelope = message.envelope
-    details = Details(size, envelope.priority, message.delay, envelope.key, envelope.dedupe)
-    if envelope.dedupe is not None:
-        details.id = envelope.id
-    if envelope.original is not None:
-        details.opens_group, details.id, details.trace = True, envelope.id, envelope.trace
-    if envelope.groups:
-        details.groups = [member.group for member in envelope.groups]
-        details.part_of = next((m.group for m in envelope.groups if m.join == message.pipe), None)
-    return details
-
-
-def _settled(pipe: str, settlement: Settlement) -> Settled:
-    left = Counter(member.group for member in _memberships(settlement.done))
-    return Settled(
-        pipe,
-        done=Receipts.of([delivery.receipt for delivery in settlement.done]),
-        left=list(left.items()),
-        put_back=[
-            {"receipt": back.delivery.receipt, "delay": back.delay, "marks": _marks(back.delivery)}
+def _settled(pipe: str, settlement: Settlement) -> Request:
+    return {
+        "pipe": pipe,
+        "done": Receipts.of([delivery.receipt for delivery in settlement.done]),
+        # How many of those done were members of each group.
+        "left": Counter(member.group for member in _memberships(settlement.done)),
+        "put_back": [
+            {
+                "receipts": Receipts.of([back.delivery.receipt]),
+                "delay": back.delay,
+                "marks": {m: getattr(back.delivery, m) for m in ("attempts", "strikes", "alone")},
+            }
             for back in settlement.put_back
         ],
-        dead=[
+        "dead": [
             {
-                "receipt": death.delivery.receipt,
+                "receipts": Receipts.of([death.delivery.receipt]),
                 "attempts": death.delivery.attempts,
                 "error": death.error,
                 "traceback": death.traceback,
             }
             for death in settlement.dead
         ],
-    )
-
-
-def _marks(delivery: Delivery) -> Marks:
-    return Marks(delivery.attempts, delivery.strikes, delivery.alone)
+    }

@@ -1,12 +1,12 @@
-"""What the script answers."""
+"""What the script answers. Where Lua has nothing to put in a list, it puts false."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import Any
 
 from msgspec import Struct
 
 from duto.brokers.stores.redis.bundles import Receipt, read_records, receipts_of
-from duto.brokers.stores.redis.requests import Marks
 from duto.model.envelope import Envelope
 from duto.model.records import Delivery, Depth, Reply
 
@@ -21,57 +21,48 @@ class Sent(Struct):
     """A message's position, and the id of the first with its dedupe key."""
 
 
-class Obituary(Struct):
-    attempts: int
-    error: str
-    traceback: str
-    died_at: float
-
-
 class Page(Struct):
-    """Records of one state, which follow as blobs."""
+    """Records of one of a pipe's sets, which are attached."""
 
     places: list[str]
-    deaths: list[Obituary]
+    deaths: list[dict[str, Any]]
+    """For dead letters: the other fields of each."""
     last: str | None = None
     """The next page starts after this."""
 
-    def messages(self, pieces: list[bytes]) -> list[Placed]:
+    def messages(self, attachments: list[bytes]) -> list[Placed]:
         found: list[Placed] = []
-        for place, record in zip(self.places, read_records(pieces, len(self.places)), strict=True):
+        records = read_records(attachments, len(self.places))
+        for place, record in zip(self.places, records, strict=True):
             found += zip(receipts_of(place, len(record)), record, strict=True)
         return found
 
 
 class Handout(Struct):
-    """What one claim gave. The records follow as blobs, each followed by its parts."""
+    """What one claim gave. The records are attached, each followed by its parts."""
 
     pipe: str
     tickets: list[str]
-    marks: list[tuple[int, Marks]]
-    """By position among the messages, for those that have any."""
-    parts: list[tuple[int, int]]
-    """By position among the tickets, how many parts each one that calls a join has."""
+    marks: list[dict[str, Any] | bool]
+    """For each record, the `attempts`, `strikes` and `alone` of its messages."""
+    parts: list[int | bool]
+    """For each record, how many parts it calls a join with."""
     ready_in: float | None = None
-
-    @property
-    def record_count(self) -> int:
-        return len(self.tickets) + sum(count for _, count in self.parts)
 
     def deliveries(self, records: Iterator[list[Envelope]]) -> list[Delivery]:
         deliveries: list[Delivery] = []
-        part_counts = dict(self.parts)
-        for position, ticket in enumerate(self.tickets):
+        for ticket, marks, part_count in zip(self.tickets, self.marks, self.parts, strict=True):
             record = next(records)
-            if position in part_counts:
-                parts = [part for [part] in islice(records, part_counts[position])]
-                deliveries.append(Delivery(ticket, record[0], parts=_by_path(parts, record[0].id)))
+            receipts = receipts_of(ticket, len(record))
+            if isinstance(marks, dict):
+                deliveries += [
+                    Delivery(r, e, **marks) for r, e in zip(receipts, record, strict=True)
+                ]
             else:
-                deliveries += map(Delivery, receipts_of(ticket, len(record)), record)
-        for position, marks in self.marks:
-            marked = deliveries[position]
-            marked.attempts, marked.strikes = marks.attempts, marks.strikes
-            marked.alone = marks.alone
+                deliveries += map(Delivery, receipts, record)
+            if part_count is not False:
+                parts = [part for [part] in islice(records, part_count)]
+                deliveries[-1].parts = _by_path(parts, record[0].id)
         return deliveries
 
 
@@ -81,9 +72,10 @@ class Exchanged(Struct):
     handouts: list[Handout]
     depths: list[Depth]
 
-    def reply(self, watched: Iterable[str], pieces: list[bytes]) -> Reply:
+    def reply(self, watched: Iterable[str], attachments: list[bytes]) -> Reply:
         reply = Reply(now=self.now, depths=dict(zip(watched, self.depths, strict=True)))
-        records = iter(read_records(pieces, sum(h.record_count for h in self.handouts)))
+        count = sum(len(handout.tickets) + sum(handout.parts) for handout in self.handouts)
+        records = iter(read_records(attachments, count))
         for handout in self.handouts:
             if handout.tickets:
                 reply.claimed.setdefault(handout.pipe, []).extend(handout.deliveries(records))

@@ -4,31 +4,26 @@ from enum import Enum
 from functools import cache
 from hashlib import sha1
 from importlib.resources import files
-from typing import NamedTuple
 
-from duto.brokers.interface import DEDUPE_SECONDS, RATE_BURST_SECONDS, RECEIPT_SECONDS
+from duto.brokers import interface
 from duto.model.envelope import DEFAULT_PRIORITY
-from duto.model.records import CLAIM_BYTES
-
-FORMAT = 1
-"""The version of the stored layout. A change to the layout raises it and brings a migration."""
-
-RESEND_SECONDS = 120
-"""How long a send is remembered, in case its answer was lost and it is repeated."""
+from duto.model.records import CLAIM_BYTES, SUSPECT_LIMITS
 
 _CONSTANTS = {
-    "FORMAT": FORMAT,
-    "CLAIM_BYTES": CLAIM_BYTES,
+    "FORMAT": interface.FORMAT,
+    "OLDEST_WRITER": interface.OLDEST_WRITER,
+    "DEDUPE_SECONDS": interface.DEDUPE_SECONDS,
+    "RECEIPT_SECONDS": interface.RECEIPT_SECONDS,
+    "RESEND_SECONDS": interface.RESEND_SECONDS,
+    "RATE_BURST_SECONDS": interface.RATE_BURST_SECONDS,
     "DEFAULT_PRIORITY": DEFAULT_PRIORITY,
-    "DEDUPE_SECONDS": DEDUPE_SECONDS,
-    "RECEIPT_SECONDS": RECEIPT_SECONDS,
-    "RESEND_SECONDS": RESEND_SECONDS,
-    "RATE_BURST_SECONDS": RATE_BURST_SECONDS,
+    "CLAIM_BYTES": CLAIM_BYTES,
+    "SUSPECT_LIMITS": "{" + ", ".join(map(str, SUSPECT_LIMITS)) + "}",
 }
 # Each may use those before it.
 _FILES = (
-    *("base", "blobs", "pipes", "bundles", "order", "queue", "groups", "intake", "claims"),
-    *("leases", "journals", "exchange", "admin", "main"),
+    *("base", "pipes", "bundles", "order", "queue", "groups", "intake", "claims", "leases"),
+    *("journals", "values", "exchange", "admin", "upgrade", "main"),
 )
 
 
@@ -41,16 +36,12 @@ class Access(Enum):
     """Runs even at `maxmemory`: otherwise a full server could never be emptied."""
 
 
-class Script(NamedTuple):
-    source: bytes
-    digest: str
-
-
 @cache
-def script(access: Access) -> Script:
+def script(access: Access) -> tuple[bytes, str]:
+    """Its source, and the digest that names it, so that versions stand side by side."""
     folder = files("duto.brokers.stores.redis") / "lua"
     lines = [f"#!lua flags={access.value}"]
     lines += [f"local {name} = {value}" for name, value in _CONSTANTS.items()]
     lines += [(folder / f"{name}.lua").read_text("utf-8") for name in _FILES]
     source = "\n".join(lines).encode()
-    return Script(source, sha1(source, usedforsecurity=False).hexdigest())
+    return source, sha1(source, usedforsecurity=False).hexdigest()

@@ -2,23 +2,28 @@
 
 import math
 import re
-from typing import NamedTuple
 
 from duto.brokers.stores.redis.client import Client
+from duto.model.envelope import MIB
+from duto.model.records import Space
+
+NEARLY_FULL = 0.95
 
 
-class Memory(NamedTuple):
-    used: int = 0
-    limit: float = math.inf
-
-
-def memory(client: Client) -> Memory:
-    """As the server counts it when it refuses a write. One that evicts any key refuses none."""
+def space(client: Client) -> tuple[Space, float]:
+    """The room left, and the limit past which the server refuses writes."""
     info = _info(client, "memory")
     limit = int(info.get("maxmemory", 0))
     if not limit or info.get("maxmemory_policy", "").startswith("allkeys"):
-        return Memory()
-    return Memory(int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0)), limit)
+        return Space(), math.inf
+    used = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
+    shortage = (
+        f"Redis at {client.address.shown} is short of memory: it uses {used / MIB:,.1f} MiB, and "
+        f"its maxmemory is {limit / MIB:,.1f} MiB. At that limit sends are refused, and a filter "
+        "that adds data waits until its outputs are taken. "
+        "Raise maxmemory, or take messages out of the pipes."
+    )
+    return Space(limit - used, shortage if used >= NEARLY_FULL * limit else None), limit
 
 
 def warnings(client: Client) -> list[str]:

@@ -1,20 +1,21 @@
 """Redis or Valkey as a store. Each commit is one run of a Lua script."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import blake2b
-from typing import Literal, NamedTuple
+from typing import Any
 
-from duto.brokers.interface import Store
+from msgspec.structs import replace
+
+from duto.brokers.stores.paging import Cursor, PagedStore, State
 from duto.brokers.stores.redis import requests, settings
 from duto.brokers.stores.redis.address import Address
-from duto.brokers.stores.redis.blobs import to_named
 from duto.brokers.stores.redis.bundles import Receipts, record_of_one
 from duto.brokers.stores.redis.client import Client
 from duto.brokers.stores.redis.listener import Listener
 from duto.brokers.stores.redis.results import Exchanged, Page, Placed, Sent
 from duto.brokers.stores.redis.scripts import Access
-from duto.model.envelope import MIB, Envelope, Outgoing
+from duto.model.envelope import Outgoing
 from duto.model.records import (
     DeadLetter,
     Depth,
@@ -24,81 +25,61 @@ from duto.model.records import (
     Round,
     Space,
     Tally,
+    Value,
+    Write,
 )
 
 JOURNAL_PAGE = 100
+GROUP_PAGE = 1000
 JOURNAL_SHARE = 0.1
 """Of `maxmemory`, for each journal. History alone must not fill a small server."""
-NEARLY_FULL = 0.95
-
-State = Literal["ready", "delayed", "held", "dead"]
 
 
-class _Progress(NamedTuple):
-    """How far the current lease has got."""
-
-    lease: str = ""
-    tried: int = 0
-    confirmed: int = 0
-
-
-class RedisStore(Store):
+class RedisStore(PagedStore):
     title = "Redis"
 
     def __init__(self, url: str, *, create: bool) -> None:
         address = Address(url)
         self._client = Client(address, create=create)
         self._listener = Listener(address, self._client.name)
-        self._progress = _Progress()
-        self._shown = address.shown
+        self._tried = self._confirmed = ("", 0)
+        """The lease and number of the last round sent, and of the last known to be stored."""
         self._maxmemory = math.inf
         """As last told to the caller, which then paces itself."""
 
     def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
         if not messages:
             return []
-        blobs: list[bytes] = []
-        [batch] = requests.batches(messages, blobs)
         ids = [message.envelope.id for message in messages]
-        token = blake2b(" ".join([batch.pipe, *ids]).encode(), digest_size=16).hexdigest()
-        request = {"token": token, "batch": batch, "capacity": capacity}
-        sent, _ = self._client.run(Access.GROW, "send", request, Sent, blobs)
+        token = blake2b(" ".join([messages[0].pipe, *ids]).encode(), digest_size=16).hexdigest()
+        request = {"token": token, "additions": requests.additions(messages), "capacity": capacity}
+        sent, _ = self._client.run(Access.GROW, "send", Sent, request)
         for message in messages:
             message.envelope.sent_at = sent.now
         for position, first_id in sent.duplicates:
             ids[position] = first_id
         return ids[: sent.count]
 
-    def forward(self, parcels: Sequence[ForwardedHop]) -> None:
-        blobs: list[bytes] = []
-        request = [
-            {
-                "source": parcel.source,
-                "input_id": parcel.input_id,
-                "batches": requests.batches(parcel.outputs, blobs),
-            }
-            for parcel in parcels
+    def forward(self, hops: Sequence[ForwardedHop]) -> None:
+        named = [
+            {"name": f"{hop.source}:{hop.input_id}", "additions": requests.additions(hop.outputs)}
+            for hop in hops
         ]
         access = Access.GROW if self._maxmemory == math.inf else Access.DRAIN
-        self._client.run(access, "forward", request, bool, blobs)
+        self._client.run(access, "forward", bool, {"hops": named})
 
     def exchange(self, round: Round) -> Reply:
-        before = self._progress if self._progress.lease == round.lease.id else _Progress()
-        self._progress = _Progress(round.lease.id, round.number, before.confirmed)
-        blobs: list[bytes] = []
-        request = requests.exchange(
-            round,
-            blobs,
-            confirmed=before.confirmed,
-            is_repeat=before.tried == round.number,
-            journal_bytes=JOURNAL_SHARE * self._maxmemory,
-        )
+        lease = round.lease.id
+        request = requests.exchange(round, JOURNAL_SHARE * self._maxmemory)
+        request["is_repeat"] = self._tried == (lease, round.number)
+        request["confirmed"] = self._confirmed[1] if self._confirmed[0] == lease else 0
+        self._tried = lease, round.number
         may_refuse = self._maxmemory == math.inf and requests.grows(round)
         access = Access.GROW if may_refuse else Access.DRAIN
         self._listener.heard()
-        result, pieces = self._client.run(access, "exchange", request, Exchanged, blobs)
-        self._progress = self._progress._replace(confirmed=result.confirmed)
-        reply = result.reply(round.watch, pieces)
+        result, attachments = self._client.run(access, "exchange", Exchanged, request)
+        self._confirmed = lease, result.confirmed
+        reply = result.reply(round.watch, attachments)
         if round.last:
             self._listener.close()
         # A receiver that got messages will not wait, and is spared a second connection.
@@ -113,131 +94,114 @@ class RedisStore(Store):
         return self._listener.doorbell()
 
     def depths(self, pipes: Sequence[str]) -> dict[str, Depth]:
-        depths, _ = self._client.run(Access.READ, "depths", list(pipes), list[Depth])
+        depths, _ = self._client.read("depths", list[Depth], pipes=list(pipes))
         return dict(zip(pipes, depths, strict=True))
 
-    def peek(self, pipe: str) -> Iterator[Envelope]:
-        for state in ("ready", "delayed", "held"):
-            for _, messages in self._pages(pipe, state, due_only=state == "delayed"):
-                yield from (envelope for _, envelope in messages)
+    def _page(self, pipe: str, state: State, after: Cursor) -> tuple[list[Any], Cursor]:
+        page, messages = self._read_set(pipe, state, after, "due" if state == "delayed" else "+")
+        envelopes = [envelope for _, envelope in messages]
+        if state == "dead":
+            deaths = zip(envelopes, page.deaths, strict=True)
+            return [DeadLetter(envelope, **death) for envelope, death in deaths], page.last
+        return envelopes, page.last
 
-    def dead_letters(self, pipe: str) -> Iterator[DeadLetter]:
-        for page, messages in self._pages(pipe, "dead"):
-            for (_, envelope), end in zip(messages, page.deaths, strict=True):
-                yield DeadLetter(envelope, end.attempts, end.error, end.traceback, end.died_at)
+    def _sweep_page(
+        self, pipe: str, state: State, ids: set[str] | None, after: Cursor, *, revive: bool
+    ) -> tuple[int, Cursor]:
+        page, messages = self._read_set(pipe, state, after)
+        chosen = [(place, e) for place, e in messages if ids is None or e.id in ids]
+        if not chosen:
+            return 0, page.last
+        count = self._revive(pipe, chosen) if revive else self._remove(pipe, state, chosen)
+        return count, page.last
 
-    def purge(self, pipe: str, ids: Sequence[str] | None) -> int:
-        # Held ones go first, as removing a key's oldest message would move them.
-        removed = sum(self._remove(pipe, state, ids) for state in ("held", "delayed", "ready"))
-        if ids is None:
-            while self._client.run(Access.DRAIN, "discard_groups", {"pipe": pipe}, int)[0]:
-                pass
-        return removed
+    def _read_set(
+        self, pipe: str, name: str, after: Cursor, before: str = "+"
+    ) -> tuple[Page, list[Placed]]:
+        page, records = self._client.read(
+            "page", Page, pipe=pipe, set=name, after=after, before=before
+        )
+        return page, page.messages(records)
 
-    def retry_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
-        count = 0
-        for chosen in self._chosen(pipe, "dead", ids):
-            blobs = [_without_ttl(envelope) for _, envelope in chosen]
-            messages = [
-                {"place": place, "size": len(blob)}
-                for (place, _), blob in zip(chosen, blobs, strict=True)
-            ]
-            request = {"pipe": pipe, "messages": messages}
-            count += self._client.run(Access.DRAIN, "revive", request, int, blobs)[0]
-        return count
+    def _remove(self, pipe: str, state: State, chosen: list[Placed]) -> int:
+        lone = [
+            {
+                "place": place,
+                "id": envelope.id,
+                "dedupe": envelope.dedupe,
+                "groups": [member.group for member in envelope.groups or ()],
+            }
+            for place, envelope in chosen
+            if isinstance(place, str)
+        ]
+        runs = Receipts.of([place for place, _ in chosen]).runs
+        return self._client.change("remove", int, pipe=pipe, set=state, messages=lone, runs=runs)
 
-    def delete_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
-        return self._remove(pipe, "dead", ids)
+    def _revive(self, pipe: str, dead: list[Placed]) -> int:
+        # Before the revival, so that a runner cannot reach one of these while it has its ttl.
+        if self.depths([pipe])[pipe].held:
+            for place, envelope in dead:
+                after = envelope.key is not None and f"{envelope.key}\0{place}"
+                while after:
+                    page, behind = self._read_set(pipe, "order", after, f"({envelope.key}\1")
+                    self._lift_ttl(pipe, "held", behind)
+                    after = page.last or False
+        self._lift_ttl(pipe, "dead", dead)
+        return self._client.change("revive", int, pipe=pipe, places=[place for place, _ in dead])
 
-    def _remove(self, pipe: str, state: State, ids: Sequence[str] | None) -> int:
-        count = 0
-        for chosen in self._chosen(pipe, state, ids):
-            messages = [
-                {
-                    "place": place,
-                    "id": envelope.id,
-                    "dedupe": envelope.dedupe,
-                    "groups": [member.group for member in envelope.groups or ()],
-                }
-                for place, envelope in chosen
-                if isinstance(place, str)
-            ]
-            runs = Receipts.of([place for place, _ in chosen]).runs
-            request = {"pipe": pipe, "state": state, "messages": messages, "runs": runs}
-            count += self._client.run(Access.DRAIN, "remove", request, int)[0]
-        return count
+    def _lift_ttl(self, pipe: str, state: State, messages: list[Placed]) -> None:
+        records = {
+            place: requests.binary(record_of_one(replace(envelope, ttl=None)))
+            for place, envelope in messages
+            if envelope.ttl is not None
+        }
+        if records:
+            self._client.change("rewrite", bool, pipe=pipe, set=state, records=records)
 
-    def _chosen(self, pipe: str, state: State, ids: Sequence[str] | None) -> Iterator[list[Placed]]:
-        """Those messages of one state, or all, a page at a time so that runners carry on."""
-        wanted = None if ids is None else set(ids)
-        for _, chosen in self._pages(pipe, state):
-            if wanted is not None:
-                chosen = [(place, envelope) for place, envelope in chosen if envelope.id in wanted]
-                wanted.difference_update(envelope.id for _, envelope in chosen)
-            if chosen:
-                yield chosen
-            if wanted == set():
-                return
-
-    def _pages(
-        self, pipe: str, state: State, *, due_only: bool = False
-    ) -> Iterator[tuple[Page, list[Placed]]]:
-        after = None
-        while True:
-            request = {"pipe": pipe, "state": state, "after": after, "due_only": due_only}
-            page, pieces = self._client.run(Access.READ, "page", request, Page)
-            if not page.places:
-                return
-            after = page.last
-            yield page, page.messages(pieces)
-
-    def pipes(self) -> list[str]:
-        return sorted(self.tallies())
+    def _discard_groups(self, pipe: str) -> bool:
+        return self._client.change("discard_groups", bool, pipe=pipe, limit=GROUP_PAGE)
 
     def set_ordered(self, pipe: str, ordered: bool) -> None:
-        self._client.run(Access.DRAIN, "set_ordered", {"pipe": pipe, "ordered": ordered}, bool)
+        self._client.change("set_ordered", bool, pipe=pipe, ordered=ordered)
 
     def open_groups(self, pipe: str, limit: int) -> OpenGroups:
-        request = {"pipe": pipe, "limit": limit}
-        return self._client.run(Access.READ, "open_groups", request, OpenGroups)[0]
+        return self._client.read("open_groups", OpenGroups, pipe=pipe, limit=limit)[0]
 
     def tallies(self) -> dict[str, Tally]:
-        return dict(self._client.run(Access.READ, "tallies", None, list[tuple[str, Tally]])[0])
+        found, _ = self._client.read("tallies", list[tuple[str, list[int]]])
+        return {pipe: Tally(*totals) for pipe, totals in found}
 
     def runners(self) -> dict[str, bytes]:
-        return self._read_named("runners")
+        return dict(zip(*self._client.read("runners", list[str]), strict=True))
 
-    def records(self) -> dict[str, bytes]:
-        return self._read_named("records")
+    def values(self, prefixes: Sequence[str]) -> dict[str, Value]:
+        starts = tuple(prefixes)
+        found = self._client.read("values", list[tuple[str, int, int]], prefixes=starts)
+        return {
+            name: Value(data, count, version)
+            for (name, count, version), data in zip(*found, strict=True)
+            if name.startswith(starts)
+        }
 
-    def write_records(self, records: Mapping[str, bytes | None]) -> None:
-        request = [
-            {"name": name, "size": None if value is None else len(value)}
-            for name, value in records.items()
-        ]
-        blobs = [value for value in records.values() if value is not None]
-        self._client.run(Access.DRAIN, "write_records", request, bool, blobs)
+    def write(self, writes: Sequence[Write]) -> None:
+        self._client.change("write", bool, writes=requests.writes(writes))
 
     def journal(self, name: str) -> Iterator[bytes]:
-        request = {"name": name, "before": None, "limit": JOURNAL_PAGE}
-        while page := self._read_named("journal_page", request):
-            request["before"] = next(reversed(page))
-            yield from page.values()
+        start = "+"
+        while start:
+            start, page = self._client.read(
+                "journal_page", str, name=name, start=start, limit=JOURNAL_PAGE
+            )
+            yield from page
 
-    def _read_named(self, command: str, request: object = None) -> dict[str, bytes]:
-        sizes, pieces = self._client.run(Access.READ, command, request, list[tuple[str, int]])
-        return to_named(pieces, sizes)
+    def format(self) -> int:
+        return self._client.read("format", int)[0]
+
+    def upgrade(self, progress: Callable[[int, int], None]) -> bool:
+        return self._client.change("upgrade", bool)
 
     def space(self) -> Space:
-        used, self._maxmemory = settings.memory(self._client)
-        space = Space(self._maxmemory - used)
-        if used >= NEARLY_FULL * self._maxmemory:
-            space.shortage = (
-                f"Redis at {self._shown} is short of memory: it uses {used / MIB:,.1f} MiB, and "
-                f"its maxmemory is {self._maxmemory / MIB:,.1f} MiB. At that limit sends are "
-                "refused, and a filter that adds data waits until its outputs are taken. "
-                "Raise maxmemory, or take messages out of the pipes."
-            )
+        space, self._maxmemory = settings.space(self._client)
         return space
 
     def warnings(self) -> list[str]:
@@ -246,11 +210,3 @@ class RedisStore(Store):
     def close(self) -> None:
         self._listener.close()
         self._client.close()
-
-
-def _without_ttl(envelope: Envelope) -> bytes:
-    """The message as it is to be stored again, or nothing if it needs no change."""
-    if envelope.ttl is None:
-        return b""
-    envelope.ttl = None
-    return record_of_one(envelope)

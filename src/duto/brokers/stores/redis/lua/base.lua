@@ -3,10 +3,9 @@
 -- scripts.py joins these files into one script, after the constants that Python shares.
 -- Redis does not roll a script back, so a command checks all its keys before its first write.
 
-local command_name, prefix = ARGV[1], ARGV[2]
-local client = cmsgpack.unpack(ARGV[3])
-local request = cmsgpack.unpack(ARGV[4])
-local FIRST_PIECE = 5
+local packed_request = #ARGV == 1 and ARGV[1] or table.concat(ARGV)
+local client, command, request = unpack((cmsgpack.unpack(packed_request)))
+local prefix = client.namespace .. ':'
 local STORE = prefix .. 'store'
 
 local commands = {}
@@ -14,21 +13,32 @@ local call = redis.call
 
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
-local now_ms = math.floor(now * 1000)
 
 -- End the script with a fault that faults.py puts into words.
 local function refuse(reason, detail)
   error({ err = 'DUTO ' .. reason .. ' <' .. (detail or '') .. '>' })
 end
 
--- A key's size, by a command that fails if the key has another type.
-local function checked_size(command, key)
-  local size = redis.pcall(command, key)
-  if type(size) == 'table' then
-    refuse(size.err:find('WRONGTYPE') and 'foreign' or 'denied', key)
+-- The total size of these keys, by a command that fails if one has another type.
+local function checked_size(size_command, ...)
+  local total = 0
+  for _, key in ipairs({ ... }) do
+    local size = redis.pcall(size_command, key)
+    if type(size) == 'table' then
+      refuse(size.err:find('WRONGTYPE') and 'foreign' or 'denied', key)
+    end
+    total = total + size
   end
-  return size
+  return total
 end
+
+-- A store that does not exist yet is created by the first command that writes.
+local exists = checked_size('HLEN', STORE) > 0
+if not (exists or client.create) then refuse('missing') end
+local versions = exists and call('HMGET', STORE, 'format', 'oldest_writer') or { FORMAT }
+local format = tonumber(versions[1]) or refuse('foreign', STORE)
+local oldest_writer = tonumber(versions[2]) or format
+if oldest_writer > FORMAT then refuse('newer', format .. ' ' .. oldest_writer) end
 
 local has_written = false
 -- The pipes where messages came or went, at which other clients should look again.
@@ -39,23 +49,38 @@ local function write(...)
   return call(...)
 end
 
--- Lua cannot pass 8,000 arguments at once. Even, so that pairs stay together.
-local BITE = 1000
+local function record_format()
+  write('HSET', STORE, 'format', FORMAT, 'oldest_writer', OLDEST_WRITER)
+end
 
-local function write_all(command, key, values)
-  for first = 1, #values, BITE do
-    write(command, key, unpack(values, first, math.min(first + BITE - 1, #values)))
+-- Lua cannot pass 8,000 arguments at once. Even, so that pairs stay together.
+local BATCH = 1000
+
+local function write_all(name, key, values)
+  for first = 1, #values, BATCH do
+    write(name, key, unpack(values, first, math.min(first + BATCH - 1, #values)))
   end
 end
 
 local function read_fields(key, fields)
   local values = {}
-  for first = 1, #fields, BITE do
-    local bite = call('HMGET', key, unpack(fields, first, math.min(first + BITE - 1, #fields)))
-    if #fields <= BITE then return bite end
-    for i = 1, #bite do values[first + i - 1] = bite[i] end
+  for first = 1, #fields, BATCH do
+    local some = call('HMGET', key, unpack(fields, first, math.min(first + BATCH - 1, #fields)))
+    if #fields <= BATCH then return some end
+    for i = 1, #some do values[first + i - 1] = some[i] end
   end
   return values
+end
+
+local function read_packed(key, field)
+  local packed = call('HGET', key, field)
+  return packed and cmsgpack.unpack(packed)
+end
+
+local function map(list, change)
+  local changed = {}
+  for i = 1, #list do changed[i] = change(list[i]) end
+  return changed
 end
 
 local function append_pair(list, first, second)
@@ -66,4 +91,20 @@ end
 -- Fixed width, so that text sorts as the numbers do.
 local function sortable(number)
   return string.format('%013x', math.min(number, 2 ^ 52 - 1))
+end
+
+-- Binary values follow the result as attachments, since cmsgpack has no binary type.
+local attachments, records, records_bytes = {}, {}, 0
+
+local function flush_records()
+  table.insert(attachments, #records == 1 and records[1] or table.concat(records))
+  records, records_bytes = {}, 0
+end
+
+-- Small records share an attachment, as the client pays for each. Returns the record's size.
+local function attach_record(record)
+  -- Beyond the size of its buffer, table.concat copies everything several times.
+  if records_bytes > 0 and records_bytes + #record > 8000 then flush_records() end
+  records[#records + 1], records_bytes = record, records_bytes + #record
+  return #record
 end

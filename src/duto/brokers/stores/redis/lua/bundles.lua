@@ -8,7 +8,6 @@
 local Bundles = {}
 
 local STAMP = '\147\203' .. struct.pack('>d', now)
-local STAMP_OF_ONE = STAMP .. '\196\0\145'
 
 local function record_of(stamp, sizes, envelopes)
   local count = #sizes / 2
@@ -26,55 +25,55 @@ function Bundles.halves(record, count)
     record_of(stamp, sizes:sub(2 * count + 1), record:sub(middle))
 end
 
--- The functions below work in a sorted set, among the places that start with `lead`.
-local function bound(lead, sequence)
-  return lead .. new_ticket(DEFAULT_PRIORITY, sequence, 0)
-end
-
--- See that no bundle has both this sequence number and the one before it.
-function Bundles.cut(pipe, set, lead, sequence)
-  local before, start = '(' .. bound(lead, sequence), '[' .. bound(lead, 0)
-  local place = call('ZREVRANGEBYLEX', set, before, start, 'LIMIT', 0, 1)[1]
-  if not place then return end
-  local whole = ticket_at(place)
-  local count = sequence - sequence_of(whole)
-  if count >= count_of(whole) then return end
-  local head = new_ticket(DEFAULT_PRIORITY, sequence - count, count)
-  local tail = new_ticket(DEFAULT_PRIORITY, sequence, count_of(whole) - count)
+-- Cut a bundle, placed in `set` behind `lead`, after `count` messages. Returns the first half.
+function Bundles.cut(pipe, set, lead, whole, count)
+  local head = new_ticket(DEFAULT_PRIORITY, sequence_of(whole), count)
+  local tail = new_ticket(DEFAULT_PRIORITY, sequence_of(whole) + count, count_of(whole) - count)
   local head_record, tail_record = Bundles.halves(call('HGET', pipe.messages, whole), count)
   write('HSET', pipe.messages, head, head_record, tail, tail_record)
   write('HDEL', pipe.messages, whole)
   write('ZADD', set, 0, lead .. head, 0, lead .. tail)
-  write('ZREM', set, place)
+  write('ZREM', set, lead .. whole)
+  local marks = call('HGET', pipe.marks, whole)
+  if marks then
+    write('HSET', pipe.marks, head, marks, tail, marks)
+    write('HDEL', pipe.marks, whole)
+  end
+  return head, head_record
 end
 
--- Add to `tickets` those that cover exactly these runs of sequence numbers.
-function Bundles.cover(pipe, set, lead, runs, tickets)
-  for _, run in ipairs(runs) do
+-- The tickets that cover exactly these messages. See Receipts in bundles.py.
+function Bundles.cover(pipe, set, lead, receipts)
+  local function bound(sequence)
+    return lead .. new_ticket(DEFAULT_PRIORITY, sequence, 0)
+  end
+
+  local function cut_before(sequence)
+    local before, start = '(' .. bound(sequence), '[' .. bound(0)
+    local place = call('ZREVRANGEBYLEX', set, before, start, 'LIMIT', 0, 1)[1]
+    if not place then return end
+    local count = sequence - sequence_of(ticket_at(place))
+    if count < count_of(place) then Bundles.cut(pipe, set, lead, ticket_at(place), count) end
+  end
+
+  local tickets = receipts.tickets
+  for _, run in ipairs(receipts.runs) do
     local first, beyond = run[1], run[2] + 1
-    Bundles.cut(pipe, set, lead, first)
-    Bundles.cut(pipe, set, lead, beyond)
-    local from, to = '[' .. bound(lead, first), '(' .. bound(lead, beyond)
-    for _, place in ipairs(call('ZRANGEBYLEX', set, from, to)) do
+    cut_before(first)
+    cut_before(beyond)
+    for _, place in ipairs(call('ZRANGEBYLEX', set, '[' .. bound(first), '(' .. bound(beyond))) do
       tickets[#tickets + 1] = ticket_at(place)
     end
   end
   return tickets
 end
 
--- A ticket for one message alone. Its receipt is a ticket, or its sequence number in a bundle.
-function Bundles.single(pipe, set, lead, receipt)
-  if type(receipt) == 'string' then return receipt end
-  return Bundles.cover(pipe, set, lead, { { receipt, receipt } }, {})[1]
-end
-
--- Keep only the places that it takes to reach `wanted` messages. Returns how many they have.
+-- Keep only the places that it takes to reach `wanted` messages.
 function Bundles.trim(places, wanted)
-  local count, kept = 0, 0
-  while kept < #places and count < wanted do
-    kept = kept + 1
-    count = count + count_of(places[kept])
+  local kept = {}
+  for i, place in ipairs(places) do
+    kept[i], wanted = place, wanted - count_of(place)
+    if wanted <= 0 then break end
   end
-  for i = #places, kept + 1, -1 do places[i] = nil end
-  return count
+  return kept
 end

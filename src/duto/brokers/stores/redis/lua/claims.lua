@@ -6,57 +6,43 @@ local function read_if_any(key, tickets)
   return call('EXISTS', key) == 1 and read_fields(key, tickets) or {}
 end
 
--- Give records until the claim is full. `next_tickets(given, wanted)` names some more, after the
--- `given` ones, that have no more than `wanted` messages. Also returns how many messages it gave.
-local function hand_out(pipe, limit, is_runner, next_tickets)
-  local handout = { pipe = pipe.name, tickets = {}, marks = {}, parts = {} }
-  local given, taken, bytes = 0, 0, 0
-  while taken < limit do
-    local tickets = next_tickets(given, limit - taken)
-    if #tickets == 0 then break end
-    local records = read_fields(pipe.messages, tickets)
-    local all_marks, calls = read_if_any(pipe.marks, tickets), read_if_any(pipe.calls, tickets)
-    for i = 1, #tickets do
-      local marks = all_marks[i] and cmsgpack.unpack(all_marks[i])
-      local goes_alone = is_runner and marks and marks.strikes > 0
-      if goes_alone and taken > 0 then return handout, taken end
-      if marks then table.insert(handout.marks, { taken, marks }) end
-      Blobs.give(records[i])
-      bytes = bytes + #records[i]
-      if calls[i] then
-        local parts = Groups.parts(calls[i])
-        table.insert(handout.parts, { given, #parts })
-        for _, part in ipairs(parts) do
-          Blobs.give(part)
-          bytes = bytes + #part
-        end
-      end
-      given, taken = given + 1, taken + count_of(tickets[i])
-      handout.tickets[given] = tickets[i]
-      if goes_alone or bytes > CLAIM_BYTES then return handout, taken end
-    end
-  end
-  return handout, taken
+-- Attach a record, and the parts of the group that it calls, if any. Returns their size and count.
+local function attach_with_parts(record, group)
+  local bytes = attach_record(record)
+  if not group then return bytes, false end
+  local parts = Groups.parts(group)
+  for _, part in ipairs(parts) do bytes = bytes + attach_record(part) end
+  return bytes, #parts
 end
 
-local function take_ready(pipe, limit, lease)
-  Queue.wake_due(pipe)
-  local handout, taken = hand_out(pipe, limit, lease.is_runner, function(given, wanted)
-    local most = math.min(wanted, Pipes.bite(pipe))
-    local tickets = call('ZRANGE', pipe.ready, given, given + most - 1)
-    local excess = Bundles.trim(tickets, wanted) - wanted
-    if excess > 0 then
-      local first, kept = sequence_of(tickets[#tickets]), count_of(tickets[#tickets]) - excess
-      Bundles.cut(pipe, pipe.ready, '', first + kept)
-      tickets[#tickets] = new_ticket(DEFAULT_PRIORITY, first, kept)
+-- Fill a handout with the first ready records. Returns how many messages they have.
+local function fill(handout, pipe, limit, is_runner)
+  local given, taken, bytes, first_strikes = 0, 0, 0, nil
+  while true do
+    local most = math.min(limit - taken, Pipes.page_length(pipe))
+    local tickets = Bundles.trim(call('ZRANGE', pipe.ready, given, given + most - 1), limit - taken)
+    if #tickets == 0 then return taken end
+    local records = read_fields(pipe.messages, tickets)
+    local all_marks, calls = read_if_any(pipe.marks, tickets), read_if_any(pipe.calls, tickets)
+    for i, ticket in ipairs(tickets) do
+      local record, marks = records[i], all_marks[i] and cmsgpack.unpack(all_marks[i]) or false
+      local strikes = is_runner and marks and marks.strikes or 0
+      first_strikes = first_strikes or strikes
+      if strikes ~= first_strikes then return taken end
+      if strikes > 0 then
+        limit = math.min(limit, SUSPECT_LIMITS[math.min(strikes, #SUSPECT_LIMITS)])
+      end
+      local count = count_of(ticket)
+      if count > limit - taken then
+        count = limit - taken
+        ticket, record = Bundles.cut(pipe, pipe.ready, '', ticket, count)
+      end
+      local size, part_count = attach_with_parts(record, calls[i])
+      given, taken, bytes = given + 1, taken + count, bytes + size
+      handout.tickets[given], handout.marks[given], handout.parts[given] = ticket, marks, part_count
+      if taken == limit or bytes > CLAIM_BYTES then return taken end
     end
-    return tickets
-  end)
-  if taken > 0 then
-    Queue.take_off(pipe, lease, handout.tickets)
-    lease.pipes[pipe.name] = true
   end
-  return handout, taken
 end
 
 function Claims.take(claim, lease)
@@ -67,7 +53,10 @@ function Claims.take(claim, lease)
     spent_until = math.max(spent_until, now - RATE_BURST_SECONDS)
     limit = math.min(limit, math.max(0, math.floor((now - spent_until) * claim.rate) + 1))
   end
-  local handout, taken = take_ready(pipe, limit, lease)
+  Queue.wake_due(pipe)
+  local handout = { pipe = pipe.name, tickets = {}, marks = {}, parts = {} }
+  local taken = limit > 0 and fill(handout, pipe, limit, lease.is_runner) or 0
+  Queue.lend(pipe, lease, handout.tickets)
   if claim.rate and taken > 0 then
     spent_until = spent_until + taken / claim.rate
     write('HSET', pipe.state, 'rate_spent_until', string.format('%.17g', spent_until))
@@ -82,11 +71,10 @@ function Claims.take(claim, lease)
 end
 
 -- Give once more the claim of a round whose answer was lost.
-function Claims.take_again(earlier, lease)
-  local pipe, tickets = Pipes.open(earlier.pipe), earlier.tickets
-  local handout = hand_out(pipe, count_all(tickets), lease.is_runner, function(given)
-    return { unpack(tickets, given + 1, math.min(#tickets, given + BITE)) }
-  end)
-  handout.ready_in = earlier.ready_in
+function Claims.give_again(handout)
+  local pipe = Pipes.open(handout.pipe)
+  for _, ticket in ipairs(handout.tickets) do
+    attach_with_parts(call('HGET', pipe.messages, ticket), call('HGET', pipe.calls, ticket))
+  end
   return handout
 end

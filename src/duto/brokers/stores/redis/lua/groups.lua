@@ -1,50 +1,49 @@
--- Groups that wait for a join. A group is open until it counts no message, and is then kept,
--- with its parts, for as long as the message that calls its join.
+-- Groups that wait for a join. A group is open, under its id, until it counts no message. It is
+-- then kept under its `name`, with its parts, for as long as the message that calls its join.
 
 local Groups = {}
 
 local PARTS, OPEN_GROUPS = prefix .. 'parts', prefix .. 'open_groups'
 
--- A group is read once and written once in a command, however many of its parts move.
-local loaded, touched, is_touched = {}, {}, {}
+-- The open groups that this command changes. Each is written once, however many parts move.
+local changed = {}
 
--- Number 0 is the message that waits to call the join. It is empty once that is queued.
-local function part_field(id, number)
-  return string.format('%d ', number) .. id
-end
-
-local function part_fields(id, group)
-  local fields = {}
-  for number = 1, group.arrived do fields[number] = part_field(id, number) end
-  return fields
-end
-
-local function place_by_age(id, group)
-  return group.pipe .. ' ' .. sortable(math.floor(group.opened_at * 1e6)) .. id
-end
-
-local function find(id)
-  if loaded[id] == nil then
-    local packed = call('HGET', GROUPS, id)
-    loaded[id] = packed and cmsgpack.unpack(packed)
-  end
-  return loaded[id]
-end
-
--- The group, to be changed, if it is open.
-local function touch(id)
-  local group = find(id)
-  if not (group and group.is_open) then return nil end
-  if not is_touched[id] then
-    is_touched[id], touched[#touched + 1] = true, id
-  end
+local function read_group(field)
+  local group = read_packed(GROUPS, field)
+  if group and not group.id then group.id, group.name, group.number = field, field, 0 end
   return group
 end
 
-local function close(id, group)
-  group.is_open = false
-  write('ZREM', OPEN_GROUPS, place_by_age(id, group))
-  write('HSET', PARTS, part_field(id, 0), '')
+-- Number 0 is the message that waits to call the join. It is empty once that is queued.
+local function part_field(group, number)
+  return string.format('%d ', number) .. group.name
+end
+
+local function part_fields(group)
+  local fields = {}
+  for number = 1, group.arrived do fields[number] = part_field(group, number) end
+  return fields
+end
+
+local function place_by_age(group)
+  return group.pipe .. ' ' .. sortable(math.floor(group.opened_at * 1e6)) .. group.id
+end
+
+-- The group, to be changed, if it is open.
+local function change(id)
+  if changed[id] == nil then
+    local group = read_group(id)
+    changed[id] = group and group.is_open and group
+  end
+  return changed[id]
+end
+
+local function close(group)
+  group.is_open, changed[group.id] = false, false
+  write('ZREM', OPEN_GROUPS, place_by_age(group))
+  write('HDEL', GROUPS, group.id)
+  write('HSET', GROUPS, group.name, cmsgpack.pack(group))
+  write('HSET', PARTS, part_field(group, 0), '')
 end
 
 function Groups.check()
@@ -55,75 +54,89 @@ function Groups.check()
   end
 end
 
-function Groups.open(pipe_name, record, detail)
-  local id = detail.id
-  loaded[id] = {
-    pipe = pipe_name, trace = detail.trace, opened_at = now, is_open = true,
-    pending = 0, arrived = 0, priority = detail.priority, key = detail.key, outer = detail.groups,
+function Groups.count(id, more)
+  local group = change(id)
+  if group then group.pending = group.pending + more end
+end
+
+local function open(new)
+  local number = write('HINCRBY', STORE, 'groups', 1)
+  local group = {
+    id = new.id, number = number, pipe = new.pipe, trace = new.trace, opened_at = now,
+    is_open = true, pending = 0, arrived = 0, priority = new.priority, key = new.key,
+    outer = new.groups,
+    -- An id may open a group again while the last one's join waits. Format 1 has only ids.
+    name = format == 1 and new.id or new.id .. ' ' .. number,
   }
-  write('HSET', PARTS, part_field(id, 0), record)
-  write('ZADD', OPEN_GROUPS, 0, place_by_age(id, touch(id)))
+  changed[new.id] = group
+  write('HSET', PARTS, part_field(group, 0), new.record)
+  write('ZADD', OPEN_GROUPS, 0, place_by_age(group))
 end
 
-function Groups.count(id, change)
-  local group = touch(id)
-  if group then group.pending = group.pending + change end
+-- Count a new message in its groups. True if it waits here, and is not to be queued.
+function Groups.absorb(new)
+  if new.opens_group then
+    if change(new.id) or call('HEXISTS', GROUPS, new.id) == 1 then return true end
+    open(new)
+  elseif new.part_of and change(new.part_of) then
+    local group = change(new.part_of)
+    group.arrived = group.arrived + 1
+    write('HSET', PARTS, part_field(group, group.arrived), new.record)
+    return true
+  end
+  for _, id in ipairs(new.groups or {}) do Groups.count(id, 1) end
+  return new.opens_group
 end
 
--- False if the group is gone.
-function Groups.park(id, record)
-  local group = touch(id)
-  if not group then return false end
-  group.arrived = group.arrived + 1
-  write('HSET', PARTS, part_field(id, group.arrived), record)
-  return true
+function Groups.parts(name)
+  return read_fields(PARTS, part_fields(read_group(name)))
 end
 
-function Groups.parts(id)
-  return read_fields(PARTS, part_fields(id, find(id)))
-end
-
-function Groups.drop(id)
-  write_all('HDEL', PARTS, part_fields(id, find(id)))
-  write('HDEL', PARTS, part_field(id, 0))
-  write('HDEL', GROUPS, id)
-  loaded[id] = false
+function Groups.drop(name)
+  local group = read_group(name)
+  write_all('HDEL', PARTS, part_fields(group))
+  write('HDEL', PARTS, part_field(group, 0))
+  write('HDEL', GROUPS, name)
 end
 
 -- A member has left the pipeline, so this group and those around it can never be whole.
 function Groups.discard(id)
-  local group = touch(id)
+  local group = change(id)
   if not group then return end
-  close(id, group)
-  Groups.drop(id)
+  close(group)
+  Groups.drop(group.name)
   for _, outer in ipairs(group.outer or {}) do Groups.discard(outer) end
 end
 
--- Write the counts, and queue the message of each group that counts none.
+-- Write the counts, and queue the message of each group that counts none, oldest first.
 function Groups.commit()
-  for _, id in ipairs(touched) do
-    local group = loaded[id]
+  local whole = {}
+  for id, group in pairs(changed) do
     if group and group.pending == 0 then
-      local record = STAMP .. call('HGET', PARTS, part_field(id, 0)):sub(#STAMP + 1)
-      close(id, group)
-      local detail = { priority = group.priority, key = group.key, calls = id }
-      Queue.add(Pipes.use(group.pipe), { record }, { detail })
+      whole[#whole + 1] = group
+    elseif group then
+      write('HSET', GROUPS, id, cmsgpack.pack(group))
     end
-    if group then write('HSET', GROUPS, id, cmsgpack.pack(group)) end
+  end
+  table.sort(whole, function(one, other) return one.number < other.number end)
+  for _, group in ipairs(whole) do
+    local record = STAMP .. call('HGET', PARTS, part_field(group, 0)):sub(#STAMP + 1)
+    close(group)
+    local new = { record = record, priority = group.priority, key = group.key, calls = group.name }
+    Queue.add(Pipes.use(group.pipe), { new })
   end
 end
 
--- How many groups a join's pipe waits for, and the oldest of them.
-function Groups.summary(pipe_name, limit)
-  local first, last = '[' .. pipe_name .. ' ', '(' .. pipe_name .. '!'
-  local oldest = {}
-  for i, place in ipairs(call('ZRANGEBYLEX', OPEN_GROUPS, first, last, 'LIMIT', 0, limit)) do
-    local id = place:sub(#pipe_name + #sortable(0) + 2)
-    local group = find(id)
-    oldest[i] = {
-      id = id, trace = group.trace, opened_at = group.opened_at,
-      arrived = group.arrived, pending = group.pending,
-    }
-  end
+function commands.open_groups()
+  local first, last = '[' .. request.pipe .. ' ', '(' .. request.pipe .. '!'
+  local places = call('ZRANGEBYLEX', OPEN_GROUPS, first, last, 'LIMIT', 0, request.limit)
+  local id_at = #first + #sortable(0)
+  local oldest = map(places, function(place) return read_group(place:sub(id_at)) end)
   return { count = call('ZLEXCOUNT', OPEN_GROUPS, first, last), oldest = oldest }
+end
+
+function commands.discard_groups()
+  local oldest = commands.open_groups().oldest
+  for _, group in ipairs(oldest) do Groups.discard(group.id) end
+  return #oldest > 0
 end

@@ -6,24 +6,15 @@ local function dedupe_key(pipe_name, dedupe)
   return prefix .. 'dedupe:' .. pipe_name .. ':' .. dedupe
 end
 
-local admitted, admitted_by_pipe, first_ids = {}, {}, {}
+local admitted, first_ids = {}, {}
 
-local function admitted_to(pipe_name)
-  if not admitted_by_pipe[pipe_name] then
-    Pipes.open(pipe_name)
-    admitted_by_pipe[pipe_name] = { pipe = pipe_name, records = {}, details = {} }
-    admitted[#admitted + 1] = admitted_by_pipe[pipe_name]
-  end
-  return admitted_by_pipe[pipe_name]
-end
-
--- Take a batch's records from the request, leaving out duplicates and what has no room.
--- Returns how many messages were dealt with, and a {position, first id} for each duplicate.
-function Intake.screen(batch, room)
-  local into, dealt, duplicates = admitted_to(batch.pipe), 0, {}
-  for _, detail in ipairs(batch.details) do
-    local blob = Blobs.take(detail.size)
-    local key = detail.dedupe and dedupe_key(batch.pipe, detail.dedupe)
+-- Admit these additions, leaving out duplicates and what has no room. Returns how many messages
+-- were dealt with, and a {position, first id} for each duplicate.
+function Intake.screen(additions, room)
+  local dealt, duplicates = 0, {}
+  for _, new in ipairs(additions) do
+    Pipes.open(new.pipe)
+    local key = new.dedupe and dedupe_key(new.pipe, new.dedupe)
     local first_id = key and (first_ids[key] or call('GET', key))
     if first_id then
       duplicates[#duplicates + 1] = { dealt, first_id }
@@ -31,49 +22,29 @@ function Intake.screen(batch, room)
     elseif room <= 0 then
       break
     else
-      if key then first_ids[key] = detail.id end
-      local record, count = (detail.count and STAMP or STAMP_OF_ONE) .. blob, detail.count or 1
-      local fits = count <= room
-      if not fits then record, detail.count, count = Bundles.halves(record, room), room, room end
-      into.records[#into.records + 1], into.details[#into.details + 1] = record, detail
+      if key then first_ids[key] = new.id end
+      admitted[#admitted + 1], new.record = new, STAMP .. new.record
+      local count = new.count or 1
+      if count > room then
+        new.record, new.count = Bundles.halves(new.record, room), room
+        return dealt + room, duplicates
+      end
       dealt, room = dealt + count, room - count
-      if not fits then break end
     end
   end
   return dealt, duplicates
 end
 
-function Intake.skip(batch)
-  for _, detail in ipairs(batch.details) do Blobs.take(detail.size) end
-end
-
--- True if the message waits in a group, and is not to be queued.
-local function absorb(record, detail)
-  if detail.part_of and Groups.park(detail.part_of, record) then return true end
-  if detail.groups then
-    for _, id in ipairs(detail.groups) do Groups.count(id, 1) end
-  end
-  return detail.opens_group
-end
-
 function Intake.store()
   for key, id in pairs(first_ids) do write('SET', key, id, 'EX', DEDUPE_SECONDS) end
-  -- Batches are by pipe, so a part may come before the message that opens its group.
-  for _, batch in ipairs(admitted) do
-    for i, detail in ipairs(batch.details) do
-      if detail.opens_group then Groups.open(batch.pipe, batch.records[i], detail) end
+  local by_pipe = {}
+  for _, new in ipairs(admitted) do
+    if not ((new.groups or new.opens_group) and Groups.absorb(new)) then
+      by_pipe[new.pipe] = by_pipe[new.pipe] or {}
+      table.insert(by_pipe[new.pipe], new)
     end
   end
-  for _, batch in ipairs(admitted) do
-    local records, details, count = {}, {}, 0
-    for i, detail in ipairs(batch.details) do
-      if not absorb(batch.records[i], detail) then
-        count = count + 1
-        records[count], details[count] = batch.records[i], detail
-      end
-    end
-    if count > 0 then Queue.add(Pipes.use(batch.pipe), records, details) end
-  end
+  for name, additions in pairs(by_pipe) do Queue.add(Pipes.use(name), additions) end
 end
 
 function Intake.release_dedupe(pipe_name, dedupe, id)
@@ -82,31 +53,29 @@ function Intake.release_dedupe(pipe_name, dedupe, id)
 end
 
 function commands.send()
-  local receipt = prefix .. 'sent:' .. request.token
+  local receipt, room = prefix .. 'sent:' .. request.token, math.huge
   local earlier = call('GET', receipt)
   if earlier then return cmsgpack.unpack(earlier) end
-  local room = math.huge
   if request.capacity then
-    local depth = Pipes.depth(Pipes.open(request.batch.pipe))
+    local depth = Pipes.depth(request.additions[1].pipe)
     room = request.capacity - depth.ready - depth.held - depth.delayed - depth.in_flight
   end
-  local count, duplicates = Intake.screen(request.batch, room)
+  local count, duplicates = Intake.screen(request.additions, room)
   Intake.store()
   Groups.commit()
   local result = { now = now, count = count, duplicates = duplicates }
-  if has_written then write('SET', receipt, cmsgpack.pack(result), 'EX', RESEND_SECONDS) end
+  if count > 0 then write('SET', receipt, cmsgpack.pack(result), 'EX', RESEND_SECONDS) end
   return result
 end
 
 function commands.forward()
   local receipts = {}
-  for _, parcel in ipairs(request) do
-    local receipt = prefix .. 'receipt:' .. parcel.source .. ':' .. parcel.input_id
-    local is_repeat = receipts[receipt] or call('EXISTS', receipt) == 1
-    for _, batch in ipairs(parcel.batches) do
-      if is_repeat then Intake.skip(batch) else Intake.screen(batch, math.huge) end
+  for _, hop in ipairs(request.hops) do
+    local receipt = prefix .. 'receipt:' .. hop.name
+    if not receipts[receipt] and call('EXISTS', receipt) == 0 then
+      receipts[receipt] = true
+      Intake.screen(hop.additions, math.huge)
     end
-    if not is_repeat then receipts[receipt] = true end
   end
   Intake.store()
   Groups.commit()

@@ -2,23 +2,19 @@
 
 local Journals = {}
 
-local JOURNAL_BYTES = prefix .. 'journal_bytes'
+local JOURNAL, JOURNAL_BYTES = prefix .. 'journal:', prefix .. 'journal_bytes'
 
-local function stream_of(name)
-  return prefix .. 'journal:' .. name
-end
-
-function Journals.check(name)
+function Journals.check(entry)
   checked_size('HLEN', JOURNAL_BYTES)
-  checked_size('XLEN', stream_of(name))
+  checked_size('XLEN', JOURNAL .. entry.journal)
 end
 
-function Journals.append(entry, data)
-  local stream = stream_of(entry.journal)
-  local newest = write('XADD', stream, '*', 'data', data)
-  local bytes = (tonumber(call('HGET', JOURNAL_BYTES, entry.journal)) or 0) + #data
+function Journals.append(entry)
+  local stream = JOURNAL .. entry.journal
+  local newest = write('XADD', stream, '*', 'data', entry.data)
+  local bytes = (tonumber(call('HGET', JOURNAL_BYTES, entry.journal)) or 0) + #entry.data
   -- A long backlog of old entries goes over several rounds.
-  for _ = 1, BITE do
+  for _ = 1, BATCH do
     local oldest = call('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
     local id, size = oldest[1], #oldest[2][2]
     if id == newest then
@@ -33,15 +29,14 @@ function Journals.append(entry, data)
   write('HSET', JOURNAL_BYTES, entry.journal, bytes)
 end
 
+-- Attaches entries, from `start` backwards. Returns where the next page starts.
 function commands.journal_page()
-  local stream, before, sizes, bytes = stream_of(request.name), request.before, {}, 0
-  while #sizes < request.limit and bytes <= CLAIM_BYTES do
-    local entry = call('XREVRANGE', stream, before and '(' .. before or '+', '-', 'COUNT', 1)[1]
-    if not entry then break end
-    local data = entry[2][2]
-    Blobs.give(data)
-    before, bytes = entry[1], bytes + #data
-    sizes[#sizes + 1] = { before, #data }
+  local stream, start, bytes = JOURNAL .. request.name, request.start, 0
+  while #attachments < request.limit and bytes <= CLAIM_BYTES do
+    local entry = call('XREVRANGE', stream, start, '-', 'COUNT', 1)[1]
+    if not entry then return '' end
+    table.insert(attachments, entry[2][2])
+    start, bytes = '(' .. entry[1], bytes + #entry[2][2]
   end
-  return sizes
+  return start
 end

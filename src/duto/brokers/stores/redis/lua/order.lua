@@ -3,51 +3,43 @@
 
 local Order = {}
 
-local function entry(key, ticket)
-  return key .. '\0' .. place_by_arrival(ticket)
-end
-
-function Order.oldest(pipe, key)
-  local from, to = '[' .. key .. '\0', '(' .. key .. '\1'
-  local first = call('ZRANGEBYLEX', pipe.order, from, to, 'LIMIT', 0, 1)[1]
-  return first and ticket_at(first)
-end
-
--- `keyed` alternates tickets and their keys.
-function Order.enter(pipe, keyed)
-  local entries = {}
-  for i = 1, #keyed, 2 do
-    entries[i], entries[i + 1] = '0', entry(keyed[i + 1], keyed[i])
-  end
-  write_all('ZADD', pipe.order, entries)
-end
-
--- Returns the tickets that are now the oldest of their keys.
-function Order.leave(pipe, tickets)
-  local keys, entries = read_fields(pipe.keys, tickets), {}
+-- The places in `order` of those tickets that have a key. Also each ticket's key, or false.
+local function places_in_order(pipe, tickets)
+  local places, keys = {}, read_fields(pipe.keys, tickets)
   for i, key in ipairs(keys) do
-    if key then entries[#entries + 1] = entry(key, tickets[i]) end
+    if key then places[#places + 1] = key .. '\0' .. place_by_arrival(tickets[i]) end
   end
-  write_all('ZREM', pipe.order, entries)
-  local successors, seen = {}, {}
-  for _, key in ipairs(keys) do
-    if key and not seen[key] then
-      seen[key] = true
-      successors[#successors + 1] = Order.oldest(pipe, key)
-    end
-  end
-  return successors
+  return places, keys
 end
 
--- The set of those tickets that are behind another of their key.
-function Order.behind(pipe, tickets)
-  local behind, oldest = {}, {}
-  if not pipe.is_ordered then return behind end
-  for i, key in ipairs(read_fields(pipe.keys, tickets)) do
-    if key then
-      oldest[key] = oldest[key] or Order.oldest(pipe, key)
-      behind[tickets[i]] = oldest[key] ~= tickets[i]
+-- Each key's oldest ticket, or false if it has none.
+local function oldest_of(pipe, keys)
+  local oldest = {}
+  for _, key in ipairs(keys) do
+    if key and oldest[key] == nil then
+      local from, to = '[' .. key .. '\0', '(' .. key .. '\1'
+      local first = call('ZRANGEBYLEX', pipe.order, from, to, 'LIMIT', 0, 1)[1]
+      oldest[key] = first and ticket_at(first) or false
     end
   end
+  return oldest
+end
+
+function Order.enter(pipe, tickets)
+  add_places(pipe.order, (places_in_order(pipe, tickets)))
+end
+
+-- Returns the ticket that is now the oldest of each of their keys.
+function Order.leave(pipe, tickets)
+  local places, keys = places_in_order(pipe, tickets)
+  write_all('ZREM', pipe.order, places)
+  return oldest_of(pipe, keys)
+end
+
+-- For each ticket, whether it is behind another of its key.
+function Order.behind(pipe, tickets)
+  local behind, keys = {}, read_fields(pipe.keys, tickets)
+  local oldest = oldest_of(pipe, keys)
+  for i, key in ipairs(keys) do behind[i] = key and oldest[key] ~= tickets[i] end
   return behind
 end

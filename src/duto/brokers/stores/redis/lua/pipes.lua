@@ -8,6 +8,12 @@ local Pipes = {}
 
 local PIPES, GROUPS = prefix .. 'pipes', prefix .. 'groups'
 local TICKET_LENGTH = 16
+-- Divides the places in `delayed` whose time has come from the others.
+local DUE_BY_NOW = '(' .. sortable(math.floor(now * 1000) + 1)
+local KEYS_OF_A_PIPE = {
+  'state', 'messages', 'ready', 'in_flight',
+  'delayed', 'held', 'dead', 'order', 'marks', 'keys', 'dues', 'calls', 'deaths',
+}
 
 local function new_ticket(priority, sequence, count)
   return string.format('%c%013x%02x', 104 - priority, sequence, count) -- "a" is 7, "h" is 0.
@@ -35,54 +41,19 @@ local function place_by_arrival(ticket)
   return ticket:sub(2, -3) .. ticket
 end
 
-local function place_by_due(ticket, due)
-  return sortable(due) .. ticket
-end
-
--- What the places of a lease's messages in flight start with.
-local function lead_of(lease)
-  return sortable(lease.number)
-end
-
 local function due_at(place)
   return tonumber(place:sub(1, -TICKET_LENGTH - 1), 16)
 end
 
--- Divides the places in `delayed` whose time has come from the others.
-local DUE_BY_NOW = '(' .. sortable(now_ms + 1)
-
-function Pipes.key(name, part)
-  return prefix .. 'pipe:' .. name .. ':' .. part
+local function add_places(set, places)
+  local scored = {}
+  for i = 1, #places do scored[2 * i - 1], scored[2 * i] = '0', places[i] end
+  write_all('ZADD', set, scored)
 end
-
-local PARTS_OF_A_PIPE = {
-  'state', 'messages', 'ready', 'in_flight',
-  'delayed', 'held', 'dead', 'order', 'marks', 'keys', 'dues', 'calls', 'deaths',
-}
 
 -- Keys that only some messages need. Most pipes have none, which one command can tell.
 local function side_hashes(pipe)
   return pipe.marks, pipe.keys, pipe.dues, pipe.calls, pipe.deaths
-end
-
--- Returns how many records the pipe has.
-local function check_keys(pipe)
-  local placed = checked_size('ZCARD', pipe.ready) + checked_size('ZCARD', pipe.in_flight)
-  if call('EXISTS', pipe.delayed, pipe.held, pipe.dead, pipe.order, side_hashes(pipe)) > 0 then
-    for _, set in ipairs({ pipe.delayed, pipe.held, pipe.dead }) do
-      placed = placed + checked_size('ZCARD', set)
-    end
-    checked_size('ZCARD', pipe.order)
-    for _, hash in ipairs({ side_hashes(pipe) }) do checked_size('HLEN', hash) end
-    if call('EXISTS', pipe.calls) > call('EXISTS', GROUPS) then
-      refuse('damaged', GROUPS .. ' and ' .. Pipes.key(pipe.name, '*'))
-    end
-  end
-  local has_state = checked_size('HLEN', pipe.state) > 0
-  if placed ~= checked_size('HLEN', pipe.messages) or (placed > 0 and not has_state) then
-    refuse('damaged', Pipes.key(pipe.name, '*'))
-  end
-  return placed
 end
 
 local opened = {}
@@ -90,14 +61,25 @@ local opened = {}
 -- Check a pipe's keys and read its settings. The first call must precede all writes.
 function Pipes.open(name)
   if opened[name] then return opened[name] end
-  local pipe, base = { name = name }, Pipes.key(name, '')
-  for _, part in ipairs(PARTS_OF_A_PIPE) do pipe[part] = base .. part end
-  local placed = check_keys(pipe)
+  local pipe, base = { name = name }, prefix .. 'pipe:' .. name .. ':'
+  for _, key in ipairs(KEYS_OF_A_PIPE) do pipe[key] = base .. key end
+  local placed = checked_size('ZCARD', pipe.ready, pipe.in_flight)
+  if call('EXISTS', pipe.delayed, pipe.held, pipe.dead, pipe.order, side_hashes(pipe)) > 0 then
+    placed = placed + checked_size('ZCARD', pipe.delayed, pipe.held, pipe.dead)
+    checked_size('ZCARD', pipe.order)
+    checked_size('HLEN', side_hashes(pipe))
+    if call('EXISTS', pipe.calls) > call('EXISTS', GROUPS) then
+      refuse('damaged', GROUPS .. ' and ' .. base .. '*')
+    end
+  end
+  pipe.is_listed = checked_size('HLEN', pipe.state) > 0
   local state = call('HMGET', pipe.state, 'sequence', 'largest', 'ordered', 'size')
-  if placed == 0 and (tonumber(state[4]) or 0) > 0 then refuse('damaged', base .. '*') end
-  pipe.is_listed = state[1] ~= false
+  local is_empty = (tonumber(state[4]) or 0) == 0
+  if placed ~= checked_size('HLEN', pipe.messages) or is_empty ~= (placed == 0) then
+    refuse('damaged', base .. '*')
+  end
   pipe.sequence = tonumber(state[1]) or 0
-  pipe.largest = placed > 0 and tonumber(state[2]) or 1
+  pipe.largest = is_empty and 1 or tonumber(state[2])
   pipe.is_ordered = state[3] == '1'
   opened[name] = pipe
   return pipe
@@ -115,12 +97,13 @@ function Pipes.use(name)
 end
 
 -- How many records can be fetched at once without going far past the size of a claim.
-function Pipes.bite(pipe)
-  return math.max(1, math.min(BITE, math.floor(CLAIM_BYTES / pipe.largest)))
+function Pipes.page_length(pipe)
+  return math.max(1, math.min(BATCH, math.floor(CLAIM_BYTES / pipe.largest)))
 end
 
 -- Bundles hide how many messages are ready or in flight, so `state` counts all and the latter.
-function Pipes.depth(pipe)
+function Pipes.depth(name)
+  local pipe = Pipes.open(name)
   local counts = call('HMGET', pipe.state, 'size', 'in_flight')
   local depth = {
     held = call('ZCARD', pipe.held),

@@ -3,66 +3,65 @@
 local Queue = {}
 
 local function due_after(delay)
-  return delay > 0 and math.ceil((now + delay) * 1000) or nil
+  return delay and delay > 0 and math.ceil((now + delay) * 1000)
 end
 
 -- Make messages wait. `dues` has the millisecond for each ticket that is delayed.
 function Queue.place(pipe, tickets, dues)
-  local behind = Order.behind(pipe, tickets)
-  local ready, ready_length, delayed, held, held_dues = {}, 0, {}, {}, {}
-  for i = 1, #tickets do
-    local ticket = tickets[i]
+  if #tickets == 0 then return end
+  local behind = pipe.is_ordered and Order.behind(pipe, tickets) or {}
+  local ready, delayed, held, held_dues = {}, {}, {}, {}
+  for i, ticket in ipairs(tickets) do
     local due = dues[ticket]
-    if behind[ticket] then
-      append_pair(held, '0', place_by_arrival(ticket))
+    if behind[i] then
+      held[#held + 1] = place_by_arrival(ticket)
       if due then append_pair(held_dues, ticket, sortable(due)) end
     elseif due then
-      append_pair(delayed, '0', place_by_due(ticket, due))
+      delayed[#delayed + 1] = sortable(due) .. ticket
     else
-      ready[ready_length + 1], ready[ready_length + 2] = '0', ticket
-      ready_length = ready_length + 2
+      ready[#ready + 1] = ticket
     end
   end
-  write_all('ZADD', pipe.ready, ready)
-  write_all('ZADD', pipe.delayed, delayed)
-  write_all('ZADD', pipe.held, held)
+  add_places(pipe.ready, ready)
+  add_places(pipe.delayed, delayed)
+  add_places(pipe.held, held)
   write_all('HSET', pipe.dues, held_dues)
-  if #tickets > 0 then news[pipe.name] = true end
+  news[pipe.name] = true
 end
 
--- Store new records. See Details in requests.py.
-function Queue.add(pipe, records, details)
-  local tickets, stored, keyed, calls, dues = {}, {}, {}, {}, {}
-  local added = 0
-  for i = 1, #records do
-    local record, detail = records[i], details[i]
-    local count = detail.count or 1
-    local ticket = new_ticket(detail.priority or DEFAULT_PRIORITY, pipe.sequence + added + 1, count)
+-- Store new records. See Addition in requests.py.
+function Queue.add(pipe, additions)
+  local tickets, stored, keys, calls, dues, added = {}, {}, {}, {}, {}, 0
+  for i, new in ipairs(additions) do
+    local count = new.count or 1
+    local ticket = new_ticket(new.priority or DEFAULT_PRIORITY, pipe.sequence + added + 1, count)
     added = added + count
-    tickets[i], stored[2 * i - 1], stored[2 * i] = ticket, ticket, record
-    if #record > pipe.largest then pipe.largest = #record end
-    if detail.delay then dues[ticket] = due_after(detail.delay) end
-    if detail.key then append_pair(keyed, ticket, detail.key) end
-    if detail.calls then append_pair(calls, ticket, detail.calls) end
+    tickets[i], stored[2 * i - 1], stored[2 * i] = ticket, ticket, new.record
+    if #new.record > pipe.largest then pipe.largest = #new.record end
+    if new.delay then dues[ticket] = due_after(new.delay) end
+    if new.key then append_pair(keys, ticket, new.key) end
+    if new.calls then append_pair(calls, ticket, new.calls) end
   end
   pipe.sequence = pipe.sequence + added
   write('HSET', pipe.state, 'sequence', pipe.sequence, 'largest', pipe.largest)
   write('HINCRBY', pipe.state, 'size', added)
   write_all('HSET', pipe.messages, stored)
-  write_all('HSET', pipe.keys, keyed)
+  write_all('HSET', pipe.keys, keys)
   write_all('HSET', pipe.calls, calls)
-  if pipe.is_ordered then Order.enter(pipe, keyed) end
+  if pipe.is_ordered then Order.enter(pipe, tickets) end
   Queue.place(pipe, tickets, dues)
 end
 
 -- Place afresh those of the tickets that are held.
-function Queue.unhold(pipe, tickets)
+local function unhold(pipe, tickets)
   local freed, dues = {}, {}
-  for _, ticket in ipairs(tickets) do
-    if write('ZREM', pipe.held, place_by_arrival(ticket)) == 1 then freed[#freed + 1] = ticket end
+  for _, ticket in pairs(tickets) do
+    if ticket and write('ZREM', pipe.held, place_by_arrival(ticket)) == 1 then
+      freed[#freed + 1] = ticket
+    end
   end
   for i, due in ipairs(read_fields(pipe.dues, freed)) do
-    if due then dues[freed[i]] = tonumber(due, 16) end
+    dues[freed[i]] = due and tonumber(due, 16)
   end
   write_all('HDEL', pipe.dues, freed)
   Queue.place(pipe, freed, dues)
@@ -78,7 +77,7 @@ function Queue.forget(pipe, tickets)
     for _, group in ipairs(read_fields(pipe.calls, tickets)) do
       if group then called[#called + 1] = group end
     end
-    if pipe.is_ordered then Queue.unhold(pipe, Order.leave(pipe, tickets)) end
+    if pipe.is_ordered then unhold(pipe, Order.leave(pipe, tickets)) end
     for _, hash in ipairs({ side_hashes(pipe) }) do
       if call('EXISTS', hash) == 1 then write_all('HDEL', hash, tickets) end
     end
@@ -87,107 +86,63 @@ function Queue.forget(pipe, tickets)
   return called
 end
 
--- Put the first ready records, which these tickets name, in flight.
-function Queue.take_off(pipe, lease, tickets)
-  local places, lead = {}, lead_of(lease)
-  for i = 1, #tickets do places[2 * i - 1], places[2 * i] = '0', lead .. tickets[i] end
-  write('ZREMRANGEBYRANK', pipe.ready, 0, #tickets - 1)
-  write_all('ZADD', pipe.in_flight, places)
-  write('HINCRBY', pipe.state, 'in_flight', count_all(tickets))
+-- A message in flight is placed behind the number of its lease.
+local function places_in_flight(lease, tickets)
+  local lead = sortable(lease.number)
+  return map(tickets, function(ticket) return lead .. ticket end)
 end
 
-local function land(pipe, lead, tickets)
+-- Give a lease the first ready records, which these tickets name.
+function Queue.lend(pipe, lease, tickets)
   if #tickets == 0 then return end
-  local places = {}
-  for i = 1, #tickets do places[i] = lead .. tickets[i] end
-  write_all('ZREM', pipe.in_flight, places)
-  write('HINCRBY', pipe.state, 'in_flight', -count_all(tickets))
+  write('ZREMRANGEBYRANK', pipe.ready, 0, #tickets - 1)
+  add_places(pipe.in_flight, places_in_flight(lease, tickets))
+  write('HINCRBY', pipe.state, 'in_flight', count_all(tickets))
+  lease.pipes[pipe.name] = true
 end
 
--- As `forget`, for messages in flight. See Receipts in requests.py.
-function Queue.finish(pipe, lease, done)
-  local lead = lead_of(lease)
-  local tickets = Bundles.cover(pipe, pipe.in_flight, lead, done.runs, done.tickets)
-  land(pipe, lead, tickets)
-  return Queue.forget(pipe, tickets)
-end
-
-function Queue.put_back(pipe, lease, returns)
-  local lead, tickets, marks, dues = lead_of(lease), {}, {}, {}
-  for i, returned in ipairs(returns) do
-    local ticket = Bundles.single(pipe, pipe.in_flight, lead, returned.receipt)
-    tickets[i], dues[ticket] = ticket, due_after(returned.delay)
-    append_pair(marks, ticket, cmsgpack.pack(returned.marks))
+-- Take messages from a lease, which leaves them in no state. Returns their tickets.
+function Queue.take_back(pipe, lease, receipts)
+  local tickets = Bundles.cover(pipe, pipe.in_flight, sortable(lease.number), receipts)
+  if #tickets > 0 then
+    write_all('ZREM', pipe.in_flight, places_in_flight(lease, tickets))
+    write('HINCRBY', pipe.state, 'in_flight', -count_all(tickets))
   end
-  land(pipe, lead, tickets)
-  write_all('HSET', pipe.marks, marks)
-  Queue.place(pipe, tickets, dues)
-end
-
-function Queue.bury(pipe, lease, deaths)
-  local lead, tickets = lead_of(lease), {}
-  for i, death in ipairs(deaths) do
-    tickets[i] = Bundles.single(pipe, pipe.in_flight, lead, death.receipt)
-    death.receipt, death.died_at = nil, now
-    write('ZADD', pipe.dead, 0, place_by_arrival(tickets[i]))
-    write('HSET', pipe.deaths, tickets[i], cmsgpack.pack(death))
-    news[pipe.name] = true
-  end
-  land(pipe, lead, tickets)
-end
-
-local function held_by(pipe, lead)
-  local tickets = call('ZRANGEBYLEX', pipe.in_flight, '[' .. lead, '(' .. lead .. '~')
-  for i, place in ipairs(tickets) do tickets[i] = ticket_at(place) end
   return tickets
 end
 
-local function strike(pipe, lead)
-  for _, ticket in ipairs(held_by(pipe, lead)) do
-    for offset = 1, count_of(ticket) - 1 do
-      Bundles.cut(pipe, pipe.in_flight, lead, sequence_of(ticket) + offset)
-    end
-  end
-  local tickets, struck = held_by(pipe, lead), {}
-  for i, packed in ipairs(read_fields(pipe.marks, tickets)) do
-    local marks = { attempts = 0, strikes = 0, alone = false }
-    if packed then marks = cmsgpack.unpack(packed) end
+-- Put back all that a lease holds.
+function Queue.release(pipe, lease, with_strike)
+  local lead, struck = sortable(lease.number), {}
+  local places = call('ZRANGEBYLEX', pipe.in_flight, '[' .. lead, '(' .. lead .. '~')
+  local tickets = Queue.take_back(pipe, lease, { tickets = map(places, ticket_at), runs = {} })
+  for i, packed in ipairs(with_strike and read_fields(pipe.marks, tickets) or {}) do
+    local marks = packed and cmsgpack.unpack(packed) or { attempts = 0, strikes = 0, alone = false }
     marks.strikes = marks.strikes + 1
     append_pair(struck, tickets[i], cmsgpack.pack(marks))
   end
   write_all('HSET', pipe.marks, struck)
-end
-
--- Take back all that a lease holds.
-function Queue.release(pipe, lease, with_strike)
-  local lead = lead_of(lease)
-  if with_strike then strike(pipe, lead) end
-  local tickets = held_by(pipe, lead)
-  land(pipe, lead, tickets)
   Queue.place(pipe, tickets, {})
 end
 
 function Queue.wake_due(pipe)
-  -- In bites, so that a million falling due at once block the server for no long time.
-  local places = call('ZRANGEBYLEX', pipe.delayed, '-', DUE_BY_NOW, 'LIMIT', 0, 10 * BITE)
+  -- Not all at once, so that a million falling due together block the server for no long time.
+  local places = call('ZRANGEBYLEX', pipe.delayed, '-', DUE_BY_NOW, 'LIMIT', 0, 10 * BATCH)
   if #places == 0 then return end
-  local ready = {}
-  for _, place in ipairs(places) do append_pair(ready, '0', ticket_at(place)) end
   write('ZREMRANGEBYRANK', pipe.delayed, 0, #places - 1)
-  write_all('ZADD', pipe.ready, ready)
+  add_places(pipe.ready, map(places, ticket_at))
 end
 
-function Queue.set_ordered(pipe, is_ordered)
-  if pipe.is_ordered == is_ordered then return end
-  pipe.is_ordered = is_ordered
-  write('HSET', pipe.state, 'ordered', is_ordered and 1 or 0)
-  if not is_ordered then
-    local tickets = {}
-    for i, place in ipairs(call('ZRANGE', pipe.held, 0, -1)) do tickets[i] = ticket_at(place) end
+function commands.set_ordered()
+  local pipe = Pipes.use(request.pipe)
+  if pipe.is_ordered == request.ordered then return end
+  pipe.is_ordered = request.ordered
+  write('HSET', pipe.state, 'ordered', pipe.is_ordered and 1 or 0)
+  if not pipe.is_ordered then
     write('UNLINK', pipe.order)
-    Queue.unhold(pipe, tickets)
+    unhold(pipe, map(call('ZRANGE', pipe.held, 0, -1), ticket_at))
   elseif call('EXISTS', pipe.keys) == 1 then
-    Order.enter(pipe, call('HGETALL', pipe.keys))
+    Order.enter(pipe, call('HKEYS', pipe.keys))
     local tickets, dues = call('ZRANGE', pipe.ready, 0, -1), {}
     for _, place in ipairs(call('ZRANGE', pipe.delayed, 0, -1)) do
       tickets[#tickets + 1] = ticket_at(place)
