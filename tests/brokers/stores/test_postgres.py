@@ -1,7 +1,9 @@
 """What is particular to PostgreSQL."""
 
 import gc
+import gzip
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +11,9 @@ import time
 import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from functools import cache
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -17,10 +21,11 @@ from psycopg.rows import dict_row
 
 import duto
 from duto.brokers import open_broker
+from duto.brokers.stores.postgres import schema as schemas
 from duto.brokers.stores.postgres import session, vacuum
-from duto.errors import BrokerError, BrokerUnavailable, DutoError, UsageError
+from duto.errors import BrokerError, BrokerUnavailable, Conflict, DutoError, UsageError
 from duto.model.envelope import MIB, Membership
-from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement
+from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement, Value, Write
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 from tests.brokers.conformance.test_races import race, until
 from tests.project import Project, eventually
@@ -114,11 +119,25 @@ def test_clients_that_race_to_set_up_share_one_store(
     assert sorted(texts(broker.peek("in"))) == list("01234567")
 
 
-def test_a_newer_format_is_refused(server, broker, connect, schema):
-    broker.pipes()
-    server.sql(f"INSERT INTO {schema}.duto_format VALUES (99)")
-    with pytest.raises(UsageError, match=r"newer Duto \(format 99"):
-        connect().pipes()
+def test_every_call_checks_the_oldest_writer(server, broker, connect, schema, application):
+    caller = application(autocommit=True)
+    broker.send_within(caller, [message("a")])
+    server.sql(f"INSERT INTO {schema}.duto_format VALUES (98, 2)")
+    assert (broker.format(), texts(connect().peek("in"))) == (98, ["a"])
+    connected = [connect() for _ in range(3)]
+    for client in connected:
+        client.pipes()
+    server.sql(f"INSERT INTO {schema}.duto_format VALUES (99, 99)")
+    for call in (
+        connect().pipes,
+        connected[0].pipes,
+        lambda: connected[1].send([message("b")]),
+        lambda: Holder(connected[2]).claim(),
+    ):
+        with pytest.raises(UsageError, match=r"newer Duto \(format 99"):
+            call()
+    with pytest.raises(UsageError, match="Upgrade Duto"):
+        broker.send_within(caller, [message("b")])
 
 
 def test_a_schema_with_other_tables_is_left_alone(server, broker, schema):
@@ -412,32 +431,108 @@ def test_a_busy_runner_clears_its_dead_rows(server, schema, runner):
     eventually(lambda: server.sql(count, f"{schema}.messages") == [(1,)])
 
 
-def test_a_hop_reads_no_backlog_whatever_the_statistics_say(server, schema, broker, connect):
-    def rows_read(inserted):
-        # A backend reports its counts as it ends, and before version 15 they show a moment later.
-        backends = "SELECT FROM pg_stat_activity WHERE application_name = %s"
-        eventually(lambda: not server.sql(backends, schema))
-        inserts = "SELECT n_tup_ins FROM pg_stat_user_tables WHERE relid = %s::regclass"
-        eventually(lambda: server.sql(inserts, f"{schema}.messages") == [(inserted,)])
-        return server.sql(
-            "SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes "
-            "WHERE relid = t.relid) FROM pg_stat_user_tables AS t WHERE relid = %s::regclass",
-            f"{schema}.messages",
-        )[0][0]
+def rows_read(server, schema, inserted):
+    """By the clients that were named for the schema, once they have gone."""
+    # A backend reports its counts as it ends, and before version 15 they show a moment later.
+    backends = "SELECT FROM pg_stat_activity WHERE application_name = %s"
+    eventually(lambda: not server.sql(backends, schema))
+    inserts = "SELECT n_tup_ins FROM pg_stat_user_tables WHERE relid = %s::regclass"
+    eventually(lambda: server.sql(inserts, f"{schema}.messages") == [(inserted,)])
+    return server.sql(
+        "SELECT sum(seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes "
+        "WHERE relid = t.relid)) FROM pg_stat_user_tables AS t "
+        "WHERE schemaname = %s AND relname IN ('messages', 'loads')",
+        schema,
+    )[0][0]
 
+
+def fill(server, schema, pipe, count):
+    server.sql(
+        f"INSERT INTO {schema}.messages (pipe, state, place, rank, sent_at, id, envelope) "
+        "SELECT %s, 'ready', -3, -3, 0, n, '' FROM generate_series(1, %s) AS n",
+        *(pipe, count),
+    )
+
+
+def test_a_send_with_a_capacity_reads_no_backlog(server, url, schema, connect):
+    sender = connect(f"{url}&application_name={schema}")
+    sender.pipes()
+    fill(server, schema, "deep", 30_000)
+    read = {}
+    for pipe, stored in (("empty", 30_000), ("deep", 30_100)):
+        sender.close()
+        before = rows_read(server, schema, stored)
+        for _ in range(100):
+            assert sender.send([message("a", pipe)], 30_100)
+        sender.close()
+        read[pipe] = rows_read(server, schema, stored + 100) - before
+    assert 0 < read["deep"] < 2 * read["empty"]
+    assert sender.send([message("no room", "deep")], 30_100) == []
+    [(changes,)] = server.sql(f"SELECT count(*) FROM {schema}.loads WHERE pipe = 'deep'")
+    assert changes < 40
+
+
+def test_counts_hold_while_senders_callers_and_runners_race(
+    server, schema, broker, connect, application
+):
+    stays_open = application()
+    broker.send_within(stays_open, [message("last")])
+
+    def send(within):
+        sender, caller = connect(), application()
+        caller.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+        for n in range(60):
+            sender.send_within(caller, [message(n)]) if within else sender.send([message(n)], 999)
+            caller.commit() if n % 4 else caller.rollback()
+
+    def work():
+        runner = Holder(connect())
+        for n in range(40):
+            for claimed in runner.claim(1):
+                runner.finish([claimed]) if n % 4 else runner.bury(claimed)
+
+    race(*[lambda within=within: send(within) for within in (True, False) * 2], work, work)
+    stays_open.commit()
+    [(rows,)] = server.sql(f"SELECT count(*) FROM {schema}.messages WHERE state <> 'dead'")
+    assert depth(broker).load == rows >= 131
+
+
+def test_racing_writers_lose_no_add_and_expired_values_are_cleared(server, schema, broker, connect):
+    broker.write([Write(f"old/{n}", b"x", keep=3600) for n in range(50)])
+    server.sql(f"UPDATE {schema}.records SET expires_at = 0")
+    deadlocks = server.log.count("deadlock detected")
+    winners = []
+
+    def write(names):
+        runner = Holder(connect())
+        for n in range(20):
+            writes = [Write(name, add=1) for name in names]
+            runner.exchange(writes=writes) if n % 2 else runner.broker.write(writes)
+            with suppress(Conflict):
+                runner.broker.write([Write(f"once/{n}", expect=0)])
+                winners.append(n)
+
+    race(*[lambda names=names: write(names) for names in ("xyz", "zyx", "yzx")])
+    assert broker.values("xyz") == dict.fromkeys("xyz", Value(b"", 60, 60))
+    assert sorted(winners) == list(range(20))
+    assert server.log.count("deadlock detected") == deadlocks
+    assert server.sql(f"SELECT FROM {schema}.records WHERE name ^@ 'old/'") == []
+
+
+def test_a_hop_reads_no_backlog_whatever_the_statistics_say(server, schema, broker, connect):
     runner = Holder(connect(f"{server.url()}?namespace={schema}&application_name={schema}"))
     runner.broker.set_ordered("in", True)
     server.sql(f"VACUUM ANALYZE {schema}.messages")
     runner.broker.send([message("late", delay=600.0) for _ in range(3000)])
     runner.broker.send([message(n, key="k") for n in range(3000)])
     runner.broker.close()
-    before = rows_read(6000)
+    before = rows_read(server, schema, 6000)
     for n in range(5):
         [claimed] = runner.claim(watch={"in": 5}, recover=True)
         runner.finish([claimed], [message("more", key="k", dedupe=str(n))])
     runner.exchange(last=True)
     runner.broker.close()
-    assert 0 < rows_read(6005) - before < 1000
+    assert 0 < rows_read(server, schema, 6005) - before < 1000
 
 
 def test_finished_and_discarded_groups_leave_no_rows(server, schema, broker, runner):
@@ -593,7 +688,187 @@ def test_a_connection_that_cannot_serve_is_refused(server, broker, connect, sche
     assert type(raised.value) is BrokerError
 
 
+# Versions of the routines, and formats
+
+
+def test_versions_of_the_routines_stand_side_by_side_and_old_ones_go(
+    server, schema, broker, connect, monkeypatch
+):
+    def installed():
+        return server.sql(
+            "SELECT count(DISTINCT right(proname, 12)) FROM pg_proc "
+            "WHERE pronamespace = %s::regnamespace AND proname ~ '_[0-9a-f]{12}$'",
+            schema,
+        )[0][0]
+
+    broker.send([message("first")])
+    source = schemas.routine_source()
+    for n in range(5):
+        with monkeypatch.context() as patch:
+            patch.setattr(schemas, "routine_source", lambda n=n: f"{source} -- {n}")
+            patch.setattr(schemas, "routines", cache(schemas.routines.__wrapped__))
+            connect().send([message(n)])
+        assert installed() == min(n + 2, 5)
+    assert texts(broker.peek("in")) == ["first", *"01234"]
+
+
+@pytest.fixture
+def format_1(server, schema):
+    """A store that the release wrote, with the release's routines. Its runner is gone."""
+    dump = gzip.decompress((Path(__file__).parents[2] / "formats/v1/postgres.sql.gz").read_bytes())
+    server.sql(re.sub(r"\bfixture\b", schema, dump.decode()))
+    server.sql(f"UPDATE {schema}.leases SET expires_at = 0")
+
+
+def call_as_the_release(connection, schema, operation, request):
+    connection.execute(f"CALL {schema}.call(%s, %s, '', NULL, NULL)", (operation, request))
+
+
+def catalogue(server, schema):
+    return server.sql(
+        "SELECT oid, xmin FROM pg_proc WHERE pronamespace = %s::regnamespace UNION ALL "
+        "SELECT oid, xmin FROM pg_class WHERE relnamespace = %s::regnamespace ORDER BY 1",
+        *(schema, schema),
+    )
+
+
+def ignore(done, total):
+    pass
+
+
+@pytest.mark.usefixtures("format_1")
+def test_format_1_serves_unchanged_and_clients_follow_the_upgrade(
+    server, url, schema, broker, runner, connect, application
+):
+    before = catalogue(server, schema)
+    caller, receiver = application(), Holder(connect(), is_runner=False)
+    broker.send([message("a"), message("purged"), message("b")], 5)
+    broker.send_within(caller, [message("c", key="k")])
+    caller.commit()
+    assert broker.purge("in", [list(broker.peek("in"))[1].id]) == 1
+    receiver.bury(*receiver.claim(1))
+    assert broker.retry_dead("in", None) == 1
+    broker.write([Write("mine", b"yes"), Write("missing", delete=True)])
+    assert broker.values(["mine"]) == {"mine": Value(b"yes")}
+    with pytest.raises(UsageError, match="duto migrate"):
+        broker.write([Write("count", add=1)])
+    held = receiver.claim(1)
+    runner.exchange()
+    assert (broker.upgrade(ignore), broker.format()) == (False, 1)
+    assert catalogue(server, schema) == before
+
+    runner.exchange(last=True)
+    depths, told = broker.depths(broker.pipes()), []
+    assert connect().upgrade(lambda *counts: told.append(counts))
+    assert told == server.sql(f"SELECT count(*), count(*) FROM {schema}.messages")
+    broker.send_within(caller, [message("d")])
+    caller.commit()
+    receiver.finish(held)
+    assert broker.depths(depths) == depths | {"in": Depth(ready=3)}
+    assert (broker.format(), texts(broker.peek("in"))) == (2, ["b", "c", "d"])
+    assert broker.values(["mine"]) == {"mine": Value(b"yes", 0, 1)}
+
+
+@pytest.mark.usefixtures("format_1")
+def test_a_user_who_may_only_read_can_read_either_format(server, schema, broker, connect):
+    user = f"reader_{uuid.uuid4().hex}"
+    server.sql(f"""
+        CREATE USER {user} PASSWORD '{PASSWORD}';
+        GRANT USAGE ON SCHEMA {schema} TO {user};
+        GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {user}
+    """)
+    reader = connect(f"{server.url(user=user)}?namespace={schema}", create=False)
+
+    def read():
+        pipes = reader.pipes()
+        return reader.depths(pipes), texts(reader.peek("orders")), list(reader.values([""]))
+
+    before = read()
+    assert broker.upgrade(ignore)
+    assert read() == before
+
+
+@pytest.mark.usefixtures("format_1")
+def test_an_upgrade_waits_for_an_open_transaction_and_counts_what_it_sent(broker, application):
+    caller = application()
+    broker.send_within(caller, [message("a")])
+    with pytest.raises(BrokerUnavailable, match="while a transaction"):
+        broker.upgrade(ignore)
+    assert broker.format() == 1
+    caller.commit()
+    assert broker.upgrade(ignore)
+    assert depth(broker) == Depth(ready=1)
+
+
+@pytest.mark.usefixtures("format_1")
+def test_a_runner_that_starts_just_before_the_lock_stops_the_upgrade(
+    server, schema, broker, application, background
+):
+    starting = application()
+    starting.execute(
+        f"INSERT INTO {schema}.leases (id, is_runner, expires_at) VALUES ('', true, 9e9)"
+    )
+    upgraded = background(broker.upgrade, ignore)
+    eventually(lambda: someone_waits_for_a_lock(server))
+    starting.commit()
+    assert (upgraded.result(), broker.format()) == (False, 1)
+
+
+@pytest.mark.usefixtures("format_1")
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_calls_that_meet_an_upgrade_half_way(
+    server, url, schema, broker, connect, application, background, is_killed
+):
+    sender, writer, caller = connect(), connect(), application(autocommit=True)
+    broker.send_within(caller, [message("a")])
+    gate = application()
+    # The upgrade comes to this function when it has locked the tables.
+    gate.execute(f"ALTER FUNCTION {schema}.dispatch COST 7")
+
+    def wait_until_blocked(count):
+        eventually(lambda: len(someone_waits_for_a_lock(server)) == count)
+
+    sender.pipes()
+    upgraded = background(connect(f"{url}&application_name={schema}").upgrade, ignore)
+    wait_until_blocked(1)
+    old = application(autocommit=True)
+    released = background(call_as_the_release, old, schema, "sweep", '{"pipe":"in","state":"dead"}')
+    current = [
+        background(sender.send, [message("b")]),
+        background(broker.send_within, caller, [message("c")]),
+        background(writer.write, [Write("mine", b"yes")]),
+    ]
+    wait_until_blocked(5)
+    if is_killed:
+        upgrader = "FROM pg_stat_activity WHERE application_name = %s"
+        server.sql(f"SELECT pg_terminate_backend(pid) {upgrader}", schema)
+        assert isinstance(upgraded.exception(), BrokerUnavailable)
+    gate.rollback()
+    for call in current:
+        call.result()
+    if is_killed:
+        released.result()
+        assert broker.format() == 1 and broker.upgrade(ignore)
+    else:
+        assert upgraded.result() and "Upgrade Duto" in str(released.exception())
+    with pytest.raises(psycopg.Error, match="Upgrade Duto"):
+        call_as_the_release(old, schema, "read", '{"pipe":"in","state":"dead"}')
+    assert (depth(broker), sorted(texts(broker.peek("in")))) == (Depth(ready=3), ["a", "b", "c"])
+    assert broker.values(["mine"])["mine"].data == b"yes"
+
+
 # Behind a pooler
+
+
+@pytest.mark.usefixtures("format_1")
+def test_clients_race_to_upgrade_through_a_pooler(server, schema, own_servers, connect):
+    bouncer = own_servers.start(PgBouncer, server=server)
+    idle, *clients = [connect(f"{bouncer.url()}?namespace={schema}") for _ in range(4)]
+    idle.send([message("a")])
+    outcomes = []
+    race(*[lambda client=client: outcomes.append(client.upgrade(ignore)) for client in clients])
+    assert outcomes == [True] * 3
+    assert len(idle.send([message("b"), message("no room")], 2)) == 1
 
 
 def test_nothing_is_left_on_a_poolers_connections(server, own_servers, connect, application):

@@ -84,6 +84,8 @@ def explain_for_caller(error: psycopg.Error, address: Address, *, is_closed: boo
     if isinstance(error, errors.InvalidSchemaName | errors.UndefinedFunction):
         return wrong_database(address)
     cause = _cause(error.diag.message_primary or str(error))
+    if isinstance(error, errors.FeatureNotSupported):
+        return UsageError(f"Cannot send to {address.shown}: {cause}.")
     if isinstance(error, errors.InsufficientPrivilege):
         return UsageError(
             f"Cannot send on the given connection: {cause}. Its user needs USAGE on the schema "
@@ -98,10 +100,6 @@ def wrong_database(address: Address) -> UsageError:
         f"connection= is not connected to the database of this pipe, {address.shown}. "
         "Connect to that one, or leave connection= out."
     )
-
-
-def bad_host(address: Address) -> UsageError:
-    return UsageError(f"{address.shown} has no valid host name. Correct the URL.")
 
 
 def _cause(text: str) -> str:

@@ -1,20 +1,12 @@
 """What comes back from the server's routines."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from duto.model.envelope import Envelope, Outgoing, unpack_all
 from duto.model.records import DeadLetter, Delivery, Depth, Reply
-
-Position = tuple[float, int]
-"""Where a page of messages ended."""
-
-
-class Cause(Struct, gc=False):
-    error: str
-    traceback: str
-    died_at: float
 
 
 class Marks(Struct, gc=False):
@@ -22,7 +14,7 @@ class Marks(Struct, gc=False):
     strikes: int
     alone: bool
     revived: bool
-    death: Cause | None = None
+    death: dict[str, Any] | None = None
     parts_sent_at: list[float] | None = None
 
 
@@ -52,13 +44,8 @@ class Facts(Struct):
     def dead_letters(self, payload: bytes) -> Iterator[DeadLetter]:
         for seq, delivery in zip(self.seqs, self.deliveries(payload), strict=True):
             if death := self.marks[seq].death:
-                yield DeadLetter(
-                    delivery.envelope,
-                    delivery.attempts,
-                    death.error,
-                    death.traceback,
-                    death.died_at,
-                )
+                cause = death["error"], death["traceback"], float(death["died_at"])
+                yield DeadLetter(delivery.envelope, delivery.attempts, *cause)
 
 
 class Sent(Struct):
@@ -76,13 +63,11 @@ class Sent(Struct):
 
 
 class Page(Struct):
-    facts: Facts
-    next: Position | None
+    """Messages that were read, or how many were swept."""
 
-
-class Swept(Struct):
-    count: int
-    next: Position | None
+    next: tuple[float, int] | None
+    facts: Facts = field(default_factory=Facts)
+    count: int = 0
 
 
 class Exchanged(Struct):

@@ -4,15 +4,18 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
+from msgspec.structs import asdict
 
 from duto.brokers.stores.ranges import runs
 from duto.errors import BrokerError
 from duto.model.envelope import MIB, Envelope, Outgoing, pack
-from duto.model.records import ForwardedHop, Round, Settlement
+from duto.model.records import Death, Entry, ForwardedHop, PutBack, Round, Settlement, Write
 
 MAX_COMMIT_BYTES = 900 * MIB
 """The server drops a connection that sends it 1 GiB at once."""
+
+Encoded = tuple[str, bytearray]
 
 
 class _Addition(Struct, omit_defaults=True, gc=False):
@@ -37,59 +40,100 @@ class Request:
     """Gathers a commit's messages, and notes which pipes it must have to itself."""
 
     def __init__(self) -> None:
-        self.fields: dict[str, Any] = {}
-        self._chunks: list[bytes] = []
-        self._size = 0
+        self._bodies = bytearray()
         self._additions: list[_Addition] = []
         self._targets: set[str] = set()
         self._exclusive: set[str] = set()
         self._groups: set[str] = set()
         self._has_dedupe = False
 
-    def attach(self, data: bytes) -> tuple[int, int]:
-        """The start, counted from 1, and the size of this data among the bodies."""
-        start = self._size + 1
-        self._chunks.append(data)
-        self._size += len(data)
-        return start, len(data)
+    def to_send(self, messages: Sequence[Outgoing], capacity: int | None) -> Encoded:
+        self._add(messages)
+        pipe, ids = messages[0].pipe, pack([message.envelope.id for message in messages])
+        token = blake2b(ids, digest_size=16).hexdigest()
+        self._exclusive.add(f"send {token}")
+        if capacity is not None:
+            # Not the pipe's own lock: runners need not wait for a sender.
+            self._exclusive.add(f"room in {pipe}")
+        parcel = {"number": 0, "scope": f"sent to {pipe}", "key": token}
+        return self._encode(capacity=capacity, token=token, parcels=[parcel])
 
-    def bodies(self) -> bytes:
-        if self._size > MAX_COMMIT_BYTES:
+    def to_arrive(self, messages: Sequence[Outgoing], store: str) -> Encoded:
+        self._add(messages)
+        return self._encode(store=store)
+
+    def to_forward(self, hops: Sequence[ForwardedHop]) -> Encoded:
+        parcels: dict[tuple[str, str], object] = {}
+        for number, hop in enumerate(hops):
+            scope, key = f"from {hop.source}", hop.input_id
+            if (scope, key) not in parcels:
+                parcels[scope, key] = {"number": number, "scope": scope, "key": key}
+                self._exclusive.add(scope)
+                self._add(hop.outputs, number)
+        return self._encode(parcels=list(parcels.values()))
+
+    def to_write(self, writes: Sequence[Write]) -> Encoded:
+        return self._encode(writes=self._attach_data(writes))
+
+    def to_write_in_format_1(self, writes: Sequence[Write]) -> Encoded:
+        spans = {write.name: None if write.delete else self._attach(write.data) for write in writes}
+        return json.encode(spans).decode(), self._bodies
+
+    def to_exchange(self, round: Round) -> Encoded:
+        self._add(round.outputs)
+        self._exclusive.update(claim.pipe for claim in round.claims if claim.rate is not None)
+        claimed = [claim.pipe for claim in round.claims]
+        changes = {
+            "outputs": None,
+            "pipes": self._targets.union(claimed, round.settled, round.tallies),
+            "settled": {
+                pipe: self._settle(settlement)
+                for pipe, settlement in round.settled.items()
+                if settlement.done or settlement.put_back or settlement.dead
+            },
+            "note": self._attach(round.note),
+            "entries": self._attach_data(round.entries),
+            "writes": self._attach_data(round.writes),
+        }
+        return self._encode(**asdict(round) | changes)
+
+    def _encode(self, **fields: object) -> Encoded:
+        if (size := len(self._bodies)) > MAX_COMMIT_BYTES:
             raise BrokerError(
-                f"One commit of {self._size // MIB} MiB is over PostgreSQL's limit of "
+                f"One commit of {size // MIB} MiB is over PostgreSQL's limit of "
                 f"{MAX_COMMIT_BYTES // MIB} MiB. Send or yield less at once."
             )
-        return b"".join(self._chunks)
-
-    def document(self) -> dict[str, Any]:
-        return {
+        fields |= {
             "additions": self._additions,
             "targets": self._targets,
             "exclusive": self._exclusive,
             "groups": self._groups,
             "has_dedupe": self._has_dedupe,
-            **self.fields,
         }
+        return json.encode(fields).decode(), self._bodies
 
-    def add(self, messages: Iterable[Outgoing], parcel: int | None = None) -> None:
+    def _attach(self, data: bytes | None) -> tuple[int, int] | None:
+        """The start, counted from 1, and the size of this data among the bodies."""
+        if data is None:
+            return None
+        self._bodies += data
+        return len(self._bodies) - len(data) + 1, len(data)
+
+    def _attach_data(self, records: Iterable[Entry | Write]) -> list[dict[str, Any]]:
+        return [asdict(record) | {"data": self._attach(record.data)} for record in records]
+
+    def _add(self, messages: Iterable[Outgoing], parcel: int | None = None) -> None:
         for message in messages:
             pipe, envelope = message.pipe, message.envelope
-            start, size = self.attach(pack(envelope))
-            addition = _Addition(
-                start,
-                size,
-                pipe,
-                envelope.id,
-                -envelope.priority,
-                message.delay or None,
-                envelope.key,
-                envelope.dedupe,
-                parcel,
-            )
+            start, packed = len(self._bodies) + 1, pack(envelope)
+            self._bodies += packed
+            addition = _Addition(start, len(packed), pipe, envelope.id, -envelope.priority)
+            addition.delay, addition.key = message.delay or None, envelope.key
+            addition.parcel = parcel
             self._additions.append(addition)
             self._targets.add(pipe)
             if envelope.dedupe is not None:
-                self._has_dedupe = True
+                addition.dedupe, self._has_dedupe = envelope.dedupe, True
                 self._exclusive.add(pipe)
             if envelope.groups or envelope.original is not None:
                 self._add_to_groups(addition, envelope)
@@ -119,75 +163,13 @@ class Request:
         done = sorted([int(delivery.receipt) for delivery in settlement.done])
         return {
             "done": list(runs(done)) if done else [],
-            "put_back": {
-                back.delivery.receipt: {
-                    "attempts": back.delivery.attempts,
-                    "strikes": back.delivery.strikes,
-                    "alone": back.delivery.alone,
-                    "delay": back.delay,
-                }
-                for back in settlement.put_back
-            },
-            "dead": {
-                death.delivery.receipt: {
-                    "attempts": death.delivery.attempts,
-                    "error": death.error,
-                    "traceback": death.traceback,
-                }
-                for death in settlement.dead
-            },
+            "put_back": {back.delivery.receipt: _marks(back) for back in settlement.put_back},
+            "dead": {death.delivery.receipt: _marks(death) for death in settlement.dead},
         }
 
-    @classmethod
-    def to_send(cls, messages: Sequence[Outgoing], capacity: int | None) -> "Request":
-        request = cls()
-        request.add(messages)
-        ids = pack([message.envelope.id for message in messages])
-        request.fields = {"capacity": capacity, "token": blake2b(ids, digest_size=16).hexdigest()}
-        return request
 
-    @classmethod
-    def to_forward(cls, parcels: Sequence[ForwardedHop]) -> "Request":
-        request = cls()
-        receipts: dict[tuple[str, str], dict[str, object]] = {}
-        for number, parcel in enumerate(parcels):
-            scope, key = f"from {parcel.source}", parcel.input_id
-            if (scope, key) not in receipts:
-                receipts[scope, key] = {"number": number, "scope": scope, "key": key}
-                request._exclusive.add(scope)
-                request.add(parcel.outputs, number)
-        request.fields = {"parcels": list(receipts.values())}
-        return request
-
-    @classmethod
-    def to_exchange(cls, round: Round) -> "Request":
-        request = cls()
-        request.add(round.outputs)
-        request._exclusive.update(claim.pipe for claim in round.claims if claim.rate is not None)
-        claimed = [claim.pipe for claim in round.claims]
-        request.fields = {
-            "lease": round.lease,
-            "number": round.number,
-            "recover": round.recover,
-            "pipes": request._targets.union(claimed, round.settled, round.tallies),
-            "settled": {
-                pipe: request._settle(settlement)
-                for pipe, settlement in round.settled.items()
-                if settlement.done or settlement.put_back or settlement.dead
-            },
-            "claims": round.claims,
-            "watch": round.watch,
-            "note": None if round.note is None else request.attach(round.note),
-            "tallies": round.tallies,
-            "entries": [
-                {
-                    "journal": entry.journal,
-                    "data": request.attach(entry.data),
-                    "keep_seconds": entry.keep_seconds,
-                    "keep_bytes": entry.keep_bytes,
-                }
-                for entry in round.entries
-            ],
-            "last": round.last,
-        }
-        return request
+def _marks(outcome: PutBack | Death) -> dict[str, Any]:
+    fields = asdict(outcome)
+    delivery = fields.pop("delivery")
+    marks = {"attempts": delivery.attempts, "strikes": delivery.strikes, "alone": delivery.alone}
+    return fields | marks

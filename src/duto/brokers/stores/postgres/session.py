@@ -1,23 +1,24 @@
 """The connection to the server: opening it, calling, listening, and giving up on silence."""
 
+import json
 import random
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import msgspec
 import psycopg
-from psycopg import errors, sql
+from psycopg import errors
 from psycopg.abc import PQGen
 from psycopg.rows import TupleRow
 
-from duto.brokers.stores.postgres import faults, schema
+from duto.brokers.stores.postgres import faults
 from duto.brokers.stores.postgres.address import Address
+from duto.brokers.stores.postgres.schema import Connection, Schema
+from duto.errors import Conflict, UsageError
 
 SILENCE_SECONDS = 15.0
 """Longer than the server waits for a lock, so that it can say so itself."""
-CONFLICT_TRIES = 10
+TRIES = 10
 
 T = TypeVar("T")
 
@@ -48,46 +49,60 @@ def _until_silence(steps: PQGen[T]) -> PQGen[T]:
 class Session:
     def __init__(self, address: Address, *, create: bool) -> None:
         self._address = address
-        self._create = create
-        self._schema = sql.Identifier(address.namespace)
-        self._call = self._qualify("CALL {schema}.call(%s, %s, %b, NULL, NULL)")
-        self._connection: _Connection | None = None
+        self._connection: Connection | None = None
         self._announced: set[tuple[int, str]] = set()
+        self.schema = Schema(address, create=create)
         self.is_listening = False
 
     @property
     def is_open(self) -> bool:
         return self._connection is not None
 
-    def call(self, operation: str, request: object, bodies: bytes = b"") -> tuple[str, bytes]:
-        """Run a routine in a commit of its own. Gives its reply, as JSON, and its payload."""
-        arguments = (operation, msgspec.json.encode(request).decode(), bodies)
-        tries = 1
-        with self._connected() as connection:
-            while True:
+    def run(self, action: Callable[[Connection], T]) -> T:
+        """Do what makes one commit, again if it meets another commit or an upgrade."""
+        try:
+            if self._connection is None:
+                self._connection = self._connect()
+                self.schema.open(self._connection)
+            for tries in range(1, TRIES):
                 try:
-                    [(reply, payload)] = connection.execute(self._call, arguments, binary=True)
-                    return reply or "null", payload or b""
+                    return action(self._connection)
                 except (errors.DeadlockDetected, errors.SerializationFailure):
-                    if tries == CONFLICT_TRIES:
-                        raise
                     time.sleep(random.uniform(0, 0.01 * tries))
-                    tries += 1
+                except (errors.FeatureNotSupported, errors.UndefinedFunction):
+                    self.schema.follow(self._connection)
+            return action(self._connection)
+        except errors.RestrictViolation as error:
+            raise Conflict(json.loads(error.diag.message_detail or "")) from None
+        except BaseException as error:
+            self.close()
+            if isinstance(error, psycopg.Error):
+                raise faults.explain(error, self._address) from error
+            raise
 
-    def query(self, statement: str, arguments: Sequence[object] = ()) -> list[TupleRow]:
-        """Run one statement, in which `{schema}` stands for the store's."""
-        with self._connected() as connection:
-            cursor = connection.execute(self._qualify(statement), arguments, binary=True)
+    def call(
+        self, operation: str, request: str, bodies: bytes | bytearray = b""
+    ) -> tuple[str, bytes]:
+        """Run a routine in a commit of its own. Gives its reply, as JSON, and its payload."""
+        [(reply, payload)] = self.query(
+            "CALL {schema}.call{version}(%s, %s, %b, NULL, NULL)", operation, request, bodies
+        )
+        return reply or "null", payload or b""
+
+    def query(self, statement: str, *arguments: object) -> list[TupleRow]:
+        def execute(connection: Connection) -> list[TupleRow]:
+            cursor = connection.execute(self.schema.qualify(statement), arguments, binary=True)
             return cursor.fetchall() if cursor.description else []
 
+        return self.run(execute)
+
     def listen(self) -> None:
-        with self._connected() as connection:
-            # A pooler reports a process id of its own. Through one, these two would stay with a
-            # server connection that goes to other clients.
-            [(pid,)] = connection.execute("SELECT pg_backend_pid()")
-            if pid == connection.info.backend_pid:
-                # The server drops a listener that has stopped reading.
-                connection.execute(self._qualify("LISTEN {schema}; SET tcp_user_timeout = '60s'"))
+        # A pooler reports a process id of its own. Through one, these two would stay with a
+        # server connection that goes to other clients.
+        if self.query("SELECT pg_backend_pid()") == [(self.run(lambda c: c.info.backend_pid),)]:
+            self.query("LISTEN {schema}")
+            # The server drops a listener that has stopped reading.
+            self.query("SET tcp_user_timeout = '60s'")
         self.is_listening = True
 
     def announcements(self) -> set[str]:
@@ -118,22 +133,6 @@ class Session:
         if connection is not None:
             connection.close()
 
-    def _qualify(self, statement: str) -> bytes:
-        return sql.SQL(statement).format(schema=self._schema).as_bytes(None)
-
-    @contextmanager
-    def _connected(self) -> Iterator[_Connection]:
-        try:
-            if self._connection is None:
-                self._connection = self._connect()
-                schema.prepare(self._connection, self._address, create=self._create)
-            yield self._connection
-        except BaseException as error:
-            self.close()
-            if isinstance(error, psycopg.Error):
-                raise faults.explain(error, self._address) from error
-            raise
-
     def _connect(self) -> _Connection:
         try:
             # No prepared statements: a pooler would lose them, and the routines keep their plans.
@@ -143,7 +142,8 @@ class Session:
         except psycopg.Error as error:
             raise faults.explain_refusal(error, self._address) from None
         except UnicodeError as error:
-            raise faults.bad_host(self._address) from error
+            shown = self._address.shown
+            raise UsageError(f"{shown} has no valid host name. Correct the URL.") from error
         # For those that come in the middle of a call.
         announced = self._announced
         connection.add_notify_handler(lambda notice: announced.add((notice.pid, notice.payload)))

@@ -1,17 +1,15 @@
-"""PostgreSQL as a store. Each commit is one call of a routine in `sql/`, so one round trip."""
+"""PostgreSQL as a store. Each commit is one call of a routine, so one round trip."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import msgspec
 import psycopg
-from psycopg import sql
-from psycopg.rows import tuple_row
+from msgspec import json
+from psycopg.rows import TupleRow, tuple_row
 
-from duto.brokers.interface import Store
+from duto.brokers.stores.paging import Cursor, PagedStore, State
 from duto.brokers.stores.postgres import address, faults
-from duto.brokers.stores.postgres.replies import Exchanged, Facts, Page, Sent, Swept
+from duto.brokers.stores.postgres.replies import Exchanged, Page, Sent
 from duto.brokers.stores.postgres.requests import Request
 from duto.brokers.stores.postgres.session import Session
 from duto.brokers.stores.postgres.vacuum import Vacuum
@@ -19,7 +17,6 @@ from duto.errors import BrokerUnavailable, LeaseLost, UsageError
 from duto.model.envelope import Envelope, Outgoing
 from duto.model.records import (
     CLAIM_BYTES,
-    DeadLetter,
     Depth,
     ForwardedHop,
     Group,
@@ -27,6 +24,8 @@ from duto.model.records import (
     Reply,
     Round,
     Tally,
+    Value,
+    Write,
 )
 
 T = TypeVar("T")
@@ -39,28 +38,39 @@ _RISKS_WHEN_OFF = {
 }
 
 
-class PostgresStore(Store):
+class PostgresStore(PagedStore):
     title = "PostgreSQL"
 
     def __init__(self, url: str, *, create: bool) -> None:
         self._address = address.parse(url)
         self._session = Session(self._address, create=create)
+        self._schema = self._session.schema
         self._vacuum = Vacuum(self._address)
         self._pipes_of_interest: set[str] = set()
         self._pipes_created: set[str] = set()
         self._store_id = ""
 
     def _ask(self, operation: str, answer: type[T], **request: object) -> T:
-        return msgspec.json.decode(self._session.call(operation, request)[0], type=answer)
+        reply, _ = self._session.call(operation, json.encode(request).decode())
+        return json.decode(reply, type=answer)
 
-    def _commit(self, operation: str, request: Request) -> tuple[str, bytes]:
-        return self._session.call(operation, request.document(), request.bodies())
+    def _select(self, statement: str, *arguments: object) -> list[TupleRow]:
+        """Read the tables with no routine, which needs a check of the format of its own."""
+        self.format()
+        return self._session.query(statement, *arguments)
+
+    def format(self) -> int:
+        self._session.run(self._schema.follow)
+        return self._schema.format
+
+    def upgrade(self, progress: Callable[[int, int], None]) -> bool:
+        return self._session.run(lambda connection: self._schema.upgrade(connection, progress))
 
     def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
         if not messages:
             return []
-        reply, _ = self._commit("send", Request.to_send(messages, capacity))
-        return msgspec.json.decode(reply, type=Sent).stamp(messages)
+        reply, _ = self._session.call("send", *Request().to_send(messages, capacity))
+        return json.decode(reply, type=Sent).stamp(messages)
 
     def send_within(self, connection: object, messages: Sequence[Outgoing]) -> list[str]:
         if not isinstance(connection, psycopg.Connection):
@@ -69,59 +79,55 @@ class PostgresStore(Store):
                 f"connection= takes a psycopg.Connection (psycopg 3, not async), "
                 f"not a {kind.__module__}.{kind.__qualname__}."
             )
-        # On Duto's own connection: in the caller's transaction, it would hold up every runner.
-        if pipes := {message.pipe for message in messages} - self._pipes_created:
-            self._store_id = self._create_pipes(pipes)
-            self._pipes_created |= pipes
         if not messages:
             return []
-        request = Request()
-        request.add(messages)
-        request.fields = {"store": self._store_id}
-        if (reply := self._arrive(connection, request)) is None:
-            raise faults.wrong_database(self._address)
-        return msgspec.json.decode(reply, type=Sent).stamp(messages)
-
-    def _create_pipes(self, pipes: set[str]) -> str:
-        """Gives the store's id. Nobody repeats a send in a caller's transaction, so this does."""
-        if self._session.is_open:
-            # A restart, a timeout or a proxy may have ended the connection while it was idle.
-            with suppress(BrokerUnavailable):
-                return self._ask("create_pipes", str, pipes=pipes)
-        return self._ask("create_pipes", str, pipes=pipes)
-
-    def _arrive(self, connection: psycopg.Connection[Any], request: Request) -> bytes | None:
+        if pipes := {message.pipe for message in messages} - self._pipes_created:
+            self._create_pipes(pipes)
         # Bytes both ways and a cursor of our own, whatever the caller's encoding and factories.
-        statement = sql.SQL(
-            "SELECT convert_to({}(convert_from(%b, 'UTF8')::jsonb, %b)::text, 'UTF8')"
-        ).format(sql.Identifier(self._address.namespace, "arrive"))
-        arguments = (msgspec.json.encode(request.document()), request.bodies())
+        statement = self._schema.qualify(
+            "SELECT convert_to("
+            "{schema}.arrive{version}(convert_from(%b, 'UTF8')::jsonb, %b)::text, 'UTF8')"
+        )
+        request, bodies = Request().to_arrive(messages, self._store_id)
         try:
             with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-                cursor.execute(statement, arguments, prepare=False, binary=True)
-                reply: bytes | None = cursor.fetchall()[0][0]
+                cursor.execute(statement, (request.encode(), bodies), prepare=False, binary=True)
+                [(reply,)] = cursor.fetchall()
+            if reply is None:
+                raise psycopg.errors.InvalidSchemaName
         except psycopg.Error as error:
-            self._pipes_created.clear()
-            raise faults.explain_for_caller(
-                error, self._address, is_closed=connection.closed
-            ) from error
-        if reply is None:
             # The store may have been dropped and set up again since its id was read.
             self._pipes_created.clear()
-        return reply
+            is_closed = connection.closed
+            raise faults.explain_for_caller(error, self._address, is_closed=is_closed) from error
+        return json.decode(reply, type=Sent).stamp(messages)
 
-    def forward(self, parcels: Sequence[ForwardedHop]) -> None:
-        self._commit("forward", Request.to_forward(parcels))
+    def _create_pipes(self, pipes: set[str]) -> None:
+        """On Duto's own connection: in the caller's transaction, it would hold up every runner."""
+        for is_last_try in (not self._session.is_open, True):
+            try:
+                self._store_id = self._ask("create_pipes", str, pipes=pipes)
+                break
+            except BrokerUnavailable:
+                # An idle connection may have ended, and nobody repeats a send of this kind.
+                if is_last_try:
+                    raise
+        self._pipes_created |= pipes
+
+    def forward(self, hops: Sequence[ForwardedHop]) -> None:
+        self._session.call("forward", *Request().to_forward(hops))
 
     def exchange(self, round: Round) -> Reply:
+        if round.writes:
+            self._require_upgrade()
         self._pipes_of_interest.update(round.watch, [claim.pipe for claim in round.claims])
         self._session.announcements()  # This round sees all that they tell of.
         if not self._session.is_listening:
             self._session.listen()
-        reply, payload = self._commit("exchange", Request.to_exchange(round))
+        reply, payload = self._session.call("exchange", *Request().to_exchange(round))
         if reply == "null":
             raise LeaseLost("The lease ran out, and its messages were handed on.")
-        exchanged = msgspec.json.decode(reply, type=Exchanged)
+        exchanged = json.decode(reply, type=Exchanged)
         if round.last:
             self._session.is_listening = False
         elif round.lease.is_runner:
@@ -141,121 +147,109 @@ class PostgresStore(Store):
 
     def peek(self, pipe: str) -> Iterator[Envelope]:
         self._admit_all(pipe)
-        for state in ("ready", "delayed", "held"):
-            for facts, payload in self._pages(pipe, state):
-                yield from (delivery.envelope for delivery in facts.deliveries(payload))
+        yield from super().peek(pipe)
 
-    def dead_letters(self, pipe: str) -> Iterator[DeadLetter]:
-        for facts, payload in self._pages(pipe, "dead"):
-            yield from facts.dead_letters(payload)
-
-    def _pages(self, pipe: str, state: str) -> Iterator[tuple[Facts, bytes]]:
-        request: dict[str, object] = {"pipe": pipe, "state": state}
-        while True:
-            reply, payload = self._session.call("read", request)
-            page = msgspec.json.decode(reply, type=Page)
-            yield page.facts, payload
-            if page.next is None:
-                return
-            request["after"] = page.next
+    def purge(self, pipe: str, ids: Sequence[str] | None) -> int:
+        self._admit_all(pipe)
+        return super().purge(pipe, ids)
 
     def _admit_all(self, pipe: str) -> None:
         while self._ask("admit", bool, pipes=[pipe]):
             pass
 
-    def purge(self, pipe: str, ids: Sequence[str] | None) -> int:
-        self._admit_all(pipe)
-        # Held ones go first, as removing a key's oldest message would move them.
-        removed = sum(self._sweep(pipe, state, ids) for state in ("held", "delayed", "ready"))
-        while ids is None and self._ask("discard_groups", bool, pipe=pipe):
-            pass
-        return removed
+    def _page(self, pipe: str, state: State, after: Cursor) -> tuple[list[Any], Cursor]:
+        request = json.encode({"pipe": pipe, "state": state, "after": after}).decode()
+        reply, payload = self._session.call("read", request)
+        page = json.decode(reply, type=Page)
+        if state == "dead":
+            return list(page.facts.dead_letters(payload)), page.next
+        return [delivery.envelope for delivery in page.facts.deliveries(payload)], page.next
 
-    def retry_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
-        return self._sweep(pipe, "dead", ids, revive=True)
+    def _sweep_page(
+        self, pipe: str, state: State, ids: set[str] | None, after: Cursor, *, revive: bool
+    ) -> tuple[int, Cursor]:
+        keyed = None if ids is None else dict.fromkeys(ids)
+        page = self._ask(
+            "sweep", Page, pipe=pipe, state=state, ids=keyed, revive=revive, after=after
+        )
+        return page.count, page.next
 
-    def delete_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
-        return self._sweep(pipe, "dead", ids)
-
-    def _sweep(
-        self, pipe: str, state: str, ids: Sequence[str] | None, *, revive: bool = False
-    ) -> int:
-        """Act on the chosen messages of one state, a page a commit, so that runners carry on."""
-        wanted = None if ids is None else dict.fromkeys(ids)
-        count, after = 0, None
-        while wanted is None or count < len(wanted):
-            swept = self._ask(
-                "sweep", Swept, pipe=pipe, state=state, ids=wanted, revive=revive, after=after
-            )
-            count += swept.count
-            if (after := swept.next) is None:
-                break
-        return count
-
-    def pipes(self) -> list[str]:
-        return list(self.tallies())
+    def _discard_groups(self, pipe: str) -> bool:
+        return self._ask("discard_groups", bool, pipe=pipe)
 
     def set_ordered(self, pipe: str, ordered: bool) -> None:
-        self._session.call("set_ordered", {"pipe": pipe, "ordered": ordered})
+        self._ask("set_ordered", object, pipe=pipe, ordered=ordered)
 
     def open_groups(self, pipe: str, limit: int) -> OpenGroups:
-        rows = self._session.query(
+        rows = self._select(
             "SELECT total.count, oldest.* "
             "FROM (SELECT count(*) FROM {schema}.groups WHERE pipe = %s) AS total LEFT JOIN ("
             "  SELECT id, trace, opened_at,"
             "    (SELECT count(*) FROM {schema}.parts WHERE group_id = id), pending, number"
             "  FROM {schema}.groups WHERE pipe = %s ORDER BY number LIMIT %s"
             ") AS oldest ON true ORDER BY number",
-            (pipe, pipe, limit),
+            *(pipe, pipe, limit),
         )
         return OpenGroups(rows[0][0], [Group(*row[1:-1]) for row in rows if row[1] is not None])
 
     def tallies(self) -> dict[str, Tally]:
-        rows = self._session.query(
-            "SELECT name, processed, dropped, failed FROM {schema}.pipes ORDER BY name"
+        rows = self._select(
+            "SELECT name, processed, dropped, failed FROM {schema}.pipes ORDER BY 1"
         )
         return {name: Tally(*totals) for name, *totals in rows}
 
     def runners(self) -> dict[str, bytes]:
+        live = "note IS NOT NULL AND expires_at >= {schema}.clock{version}()"
+        return dict(self._select("SELECT id, note FROM {schema}.leases WHERE " + live))
+
+    def values(self, prefixes: Sequence[str]) -> dict[str, Value]:
+        columns, unexpired = "name, value", ""
+        if self.format() > 1:
+            columns += ", count, version"
+            unexpired = "AND coalesce(expires_at > {schema}.clock{version}(), true)"
         rows = self._session.query(
-            "SELECT id, note FROM {schema}.leases "
-            "WHERE note IS NOT NULL AND expires_at >= {schema}.clock()"
+            f"SELECT {columns} FROM {{schema}}.records, unnest(%s::text[]) AS prefix "
+            f"WHERE name BETWEEN prefix AND prefix || %s {unexpired}",
+            *(list(prefixes), "\U0010ffff" * 2),
         )
-        return dict(rows)
+        return {name: Value(*value) for name, *value in rows}
 
-    def records(self) -> dict[str, bytes]:
-        return dict(self._session.query("SELECT name, value FROM {schema}.records"))
+    def write(self, writes: Sequence[Write]) -> None:
+        are_plain = all(
+            w in (Write(w.name, w.data or b""), Write(w.name, delete=True)) for w in writes
+        )
+        if are_plain and self.format() == 1:
+            self._session.call("write_records", *Request().to_write_in_format_1(writes))
+        elif writes:
+            self._require_upgrade()
+            self._session.call("write", *Request().to_write(writes))
 
-    def write_records(self, records: Mapping[str, bytes | None]) -> None:
-        request = Request()
-        spans = {
-            name: None if value is None else request.attach(value)
-            for name, value in records.items()
-        }
-        self._session.call("write_records", spans, request.bodies())
+    def _require_upgrade(self) -> None:
+        if not (self._session.is_open and self._schema.format > 1) and self.format() == 1:
+            raise UsageError(
+                f"The store at {self._address.shown} is in format 1, which cannot keep counts, "
+                "expiry or versions of named values. Run `duto migrate`."
+            )
 
     def journal(self, name: str) -> Iterator[bytes]:
         before = 2**62
-        while rows := self._session.query(
+        while rows := self._select(
             "SELECT ends_at, data FROM ("
             "  SELECT ends_at, data, max(ends_at) OVER () AS newest FROM ("
             "    SELECT ends_at, data FROM {schema}.journals WHERE name = %s AND ends_at < %s"
             "    ORDER BY ends_at DESC LIMIT 500) AS page"
             ") AS sized WHERE ends_at >= newest - %s ORDER BY ends_at DESC",
-            (name, before, CLAIM_BYTES),
+            *(name, before, CLAIM_BYTES),
         ):
             before = rows[-1][0]
             yield from (data for _, data in rows)
 
     def warnings(self) -> list[str]:
-        switched_off = self._session.query(
-            "SELECT name FROM pg_settings WHERE name = ANY (%s) AND setting = 'off'",
-            (list(_RISKS_WHEN_OFF),),
-        )
+        switched_off = self._select("SELECT name FROM pg_settings WHERE setting = 'off'")
         return [
-            f"{self._address.shown} has {name} off, so {_RISKS_WHEN_OFF[name]}. "
-            f"Set {name} = on in postgresql.conf."
-            for (name,) in switched_off
+            f"{self._address.shown} has {name} off, so {risk}. Set {name} = on in postgresql.conf."
+            for name, risk in _RISKS_WHEN_OFF.items()
+            if (name,) in switched_off
         ]
 
     def close(self) -> None:

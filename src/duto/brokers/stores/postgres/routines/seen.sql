@@ -1,6 +1,6 @@
 -- Dedupe keys and receipts. Whoever writes a scope holds its lock alone.
 
-CREATE OR REPLACE FUNCTION recall(_scope text, _key text, _now float8) RETURNS text
+CREATE FUNCTION recall(_scope text, _key text, _now float8) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     -- Not in the condition, where it would invite the index by expiry.
@@ -9,7 +9,7 @@ BEGIN
 END $$;
 
 -- The id of the message that has this dedupe key, if any has.
-CREATE OR REPLACE FUNCTION first_with(_pipe text, _dedupe text, _now float8) RETURNS text
+CREATE FUNCTION first_with(_pipe text, _dedupe text, _now float8) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce(
@@ -18,21 +18,18 @@ BEGIN
 END $$;
 
 -- Also drops twice as many expired entries, so that the table shrinks with no sweeper.
-CREATE OR REPLACE FUNCTION remember(_entries seen[], _now float8) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION remember(_entries seen[], _now float8) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
-    IF cardinality(_entries) > 0 THEN
-        INSERT INTO seen SELECT * FROM unnest(_entries) ON CONFLICT (scope, key)
-        DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at;
-        DELETE FROM seen WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM seen WHERE expires_at <= _now
-            ORDER BY expires_at LIMIT 2 * cardinality(_entries) FOR UPDATE SKIP LOCKED));
-    END IF;
+    INSERT INTO seen SELECT * FROM unnest(_entries) ON CONFLICT (scope, key)
+    DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at;
+    DELETE FROM seen WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM seen WHERE expires_at <= _now
+        ORDER BY expires_at LIMIT 2 * cardinality(_entries) FOR UPDATE SKIP LOCKED));
 END $$;
 
 -- Takes the leading additions that fit in `_room`, and leaves out the duplicates among them.
 -- `firsts` maps the position of each duplicate to the id of the first with its key.
-CREATE OR REPLACE FUNCTION screen(
+CREATE FUNCTION screen(
     _additions addition[], _room bigint, _now float8,
     OUT fresh addition[], OUT taken integer, OUT firsts jsonb
 ) LANGUAGE plpgsql AS $$
@@ -52,7 +49,6 @@ BEGIN
         count(*),
         coalesce(jsonb_object_agg(n - 1, first) FILTER (WHERE first IS NOT NULL), '{}')
     INTO fresh, taken, firsts FROM counted WHERE _room IS NULL OR needs <= _room;
-    PERFORM remember(ARRAY(
-        SELECT (_now + dedupe_seconds(), pipe, dedupe, id)::seen
-        FROM unnest(fresh) WHERE dedupe IS NOT NULL), _now);
+    PERFORM remember(array_agg((_now + {dedupe_seconds}, pipe, dedupe, id)::seen), _now)
+    FROM unnest(fresh) WHERE dedupe IS NOT NULL;
 END $$;

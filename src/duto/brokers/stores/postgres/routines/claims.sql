@@ -1,7 +1,7 @@
 -- Claiming messages, and settling what became of them.
 
--- In bites, so that a million falling due at once make no long commit.
-CREATE OR REPLACE FUNCTION wake_due(_pipe text, _now float8) RETURNS void LANGUAGE plpgsql AS $$
+-- A part at a time, so that a million falling due at once make no long commit.
+CREATE FUNCTION wake_due(_pipe text, _now float8) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _rows tid[] := ARRAY(
         SELECT ctid FROM messages WHERE pipe = _pipe AND state = 'delayed' AND place <= _now
@@ -14,17 +14,18 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION take(_pipe text, _limit bigint, _lease leases) RETURNS tid[]
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION take(_pipe text, _limit bigint, _lease leases) RETURNS tid[] LANGUAGE plpgsql AS $$
 DECLARE
+    _suspect_limits integer[] := ARRAY{suspect_limits};
     _rows tid[] := '{}';
     _size bigint := 0;
+    _strikes integer;
     _row record;
 BEGIN
     FOR _row IN
         SELECT
             ctid,
-            strikes > 0 AND _lease.is_runner AS is_suspect,
+            CASE WHEN _lease.is_runner THEN strikes ELSE 0 END AS strikes,
             octet_length(envelope) + CASE WHEN calls_join THEN (
                 SELECT coalesce(sum(octet_length(envelope)), 0) FROM parts WHERE group_id = id
             ) ELSE 0 END AS size
@@ -32,20 +33,20 @@ BEGIN
         ORDER BY place, seq LIMIT _limit FOR UPDATE SKIP LOCKED
     LOOP
         -- A reply is one value, and no value can be over 1 GiB.
-        IF _row.size > group_bytes() THEN
-            UPDATE messages SET state = 'dead', place = 0, death = jsonb_build_object(
-                'error', format(
-                    'The parts of this group take %s MiB, over PostgreSQL''s limit of %s MiB. '
-                    'Give the pipeline a blobs= location, and send the original again',
-                    _row.size / 1048576, group_bytes() / 1048576),
-                'traceback', '', 'died_at', clock())
+        IF _row.size > {group_bytes} THEN
+            UPDATE messages SET state = 'dead', place = 0, death = cause_of_death(format(
+                'The parts of this group take %s MiB, over PostgreSQL''s limit of %s MiB. '
+                'Give the pipeline a blobs= location, and send the original again',
+                _row.size / 1048576, {group_bytes} / 1048576), '')
             WHERE ctid = _row.ctid;
             CONTINUE;
         END IF;
-        EXIT WHEN _row.is_suspect AND _size > 0;
+        EXIT WHEN _row.strikes <> _strikes;
+        _strikes := _row.strikes;
         _rows := _rows || _row.ctid;
         _size := _size + _row.size;
-        EXIT WHEN _row.is_suspect OR _size > claim_bytes();
+        EXIT WHEN _size > {claim_bytes}
+            OR cardinality(_rows) = _suspect_limits[least(_strikes, cardinality(_suspect_limits))];
     END LOOP;
     IF _size > 0 THEN
         WITH taken AS (
@@ -58,7 +59,7 @@ BEGIN
     RETURN _rows;
 END $$;
 
-CREATE OR REPLACE FUNCTION claim(
+CREATE FUNCTION claim(
     _pipe text, _wanted bigint, _rate float8, _lease leases, _now float8,
     OUT row_ids tid[], OUT ready_in float8
 ) LANGUAGE plpgsql AS $$
@@ -68,7 +69,7 @@ DECLARE
 BEGIN
     IF _rate IS NOT NULL THEN
         -- Unused allowance is kept for a moment only, so a late round loses none of it.
-        SELECT greatest(rate_spent_until, _now - rate_burst_seconds()) INTO _spent_until
+        SELECT greatest(rate_spent_until, _now - {rate_burst_seconds}) INTO _spent_until
         FROM pipes WHERE name = _pipe;
         _limit := least(_wanted, greatest(0, floor((_now - _spent_until) * _rate) + 1));
     END IF;
@@ -91,7 +92,7 @@ BEGIN
 END $$;
 
 -- `_runs` are ranges of numbers, since one look into the index finds all of a range.
-CREATE OR REPLACE FUNCTION held_by(_lease leases, _pipe text, _runs jsonb) RETURNS tid[]
+CREATE FUNCTION held_by(_lease leases, _pipe text, _runs jsonb) RETURNS tid[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -103,38 +104,25 @@ BEGIN
         ) AS held);
 END $$;
 
-CREATE OR REPLACE FUNCTION keys_as_runs(_marks jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE
-RETURN (SELECT jsonb_agg(ARRAY[key, key]) FROM jsonb_object_keys(_marks) AS key);
-
 -- `put_back` and `dead` map each message's number to its new marks.
-CREATE OR REPLACE FUNCTION settle(_pipe text, _settlement jsonb, _lease leases, _now float8)
-RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION settle(_pipe text, _settlement jsonb, _lease leases, _now float8) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
-    _put_back jsonb := _settlement -> 'put_back';
-    _dead jsonb := _settlement -> 'dead';
-    _rows tid[];
+    _kept jsonb := (_settlement -> 'put_back') || (_settlement -> 'dead');
+    _rows tid[] := held_by(_lease, _pipe, _settlement -> 'done');
 BEGIN
-    IF _settlement -> 'done' <> '[]' THEN
-        _rows := held_by(_lease, _pipe, _settlement -> 'done');
-        PERFORM remove(_pipe, _rows, _lease.is_runner);
-    END IF;
-    IF _put_back <> '{}' THEN
-        _rows := held_by(_lease, _pipe, keys_as_runs(_put_back));
-        UPDATE messages SET (attempts, strikes, alone, due, state, place) = (
+    PERFORM remove(_pipe, _rows, _lease.is_runner), announce(ARRAY[_pipe]);
+    IF _kept <> '{}' THEN
+        SELECT held_by(_lease, _pipe, jsonb_agg(ARRAY[key, key])) INTO _rows FROM jsonb_each(_kept);
+        UPDATE messages SET (attempts, strikes, alone, due, state, place, death) = (
             SELECT
-                marks.attempts, marks.strikes, marks.alone, due_after(delay, _now),
-                waiting_state(has_turn, due_after(delay, _now)),
-                waiting_place(has_turn, due_after(delay, _now), rank)
-            FROM jsonb_to_record(_put_back -> seq::text)
-                AS marks (attempts integer, strikes integer, alone boolean, delay float8)
+                marks.attempts, marks.strikes, marks.alone, until,
+                CASE WHEN error IS NULL THEN waiting_state(has_turn, until) ELSE 'dead' END,
+                CASE WHEN error IS NULL THEN waiting_place(has_turn, until, rank) ELSE 0 END,
+                CASE WHEN error IS NOT NULL THEN cause_of_death(error, traceback) END
+            FROM jsonb_to_record(_kept -> seq::text) AS marks (
+                attempts integer, strikes integer, alone boolean, delay float8,
+                error text, traceback text), due_after(delay, _now) AS until
         ) WHERE ctid = ANY (_rows);
     END IF;
-    IF _dead <> '{}' THEN
-        _rows := held_by(_lease, _pipe, keys_as_runs(_dead));
-        UPDATE messages SET
-            state = 'dead', place = 0, attempts = (_dead -> seq::text -> 'attempts')::integer,
-            death = (_dead -> seq::text) - 'attempts' || jsonb_build_object('died_at', _now)
-        WHERE ctid = ANY (_rows);
-    END IF;
-    PERFORM announce(ARRAY[_pipe]);
 END $$;

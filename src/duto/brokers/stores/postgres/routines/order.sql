@@ -2,7 +2,7 @@
 
 -- Gives the turn of each key that nobody holds to its oldest message. An older one that commits
 -- later waits like any other.
-CREATE OR REPLACE FUNCTION give_turns(_pipe text, _keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION give_turns(_pipe text, _keys text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE messages SET
         has_turn = true,
@@ -19,17 +19,12 @@ BEGIN
     ));
 END $$;
 
-CREATE OR REPLACE FUNCTION do_set_ordered(
-    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
-) LANGUAGE plpgsql AS $$
+CREATE FUNCTION set_ordered(_pipe text, _ordered boolean) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    _pipe text := _request ->> 'pipe';
-    _ordered boolean := _request -> 'ordered';
     _has_turn boolean := CASE WHEN _ordered THEN false END;
     _batch record;
 BEGIN
-    PERFORM create_pipes(ARRAY[_pipe]);
-    PERFORM take_locks('{}', ARRAY[_pipe]);
+    PERFORM lock_pipes(ARRAY[_pipe], ARRAY[_pipe]);
     UPDATE pipes SET ordered = _ordered WHERE name = _pipe AND ordered <> _ordered;
     IF NOT FOUND THEN
         RETURN;
@@ -46,9 +41,7 @@ BEGIN
             place = CASE WHEN state IN ('in_flight', 'dead') THEN place
                 ELSE waiting_place(_has_turn, due, rank) END
         WHERE ctid = ANY (_batch.rows);
-        IF _ordered THEN
-            PERFORM give_turns(_pipe, _batch.keys);
-        END IF;
+        PERFORM give_turns(_pipe, _batch.keys) WHERE _ordered;
         -- The client gives up on a silent server.
         RAISE INFO 'still ordering';
     END LOOP;

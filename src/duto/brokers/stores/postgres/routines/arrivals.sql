@@ -3,15 +3,17 @@
 -- turn or a dedupe key, is decided by whoever next reads the pipe after the commit.
 
 -- Returns an outcome like that of `add`, or null if this is not the store that the caller means.
-CREATE OR REPLACE FUNCTION arrive(_request jsonb, _bodies bytea) RETURNS jsonb LANGUAGE plpgsql
+CREATE FUNCTION arrive(_request jsonb, _bodies bytea) RETURNS jsonb LANGUAGE plpgsql
 SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    _additions addition[] := additions(_request);
+    _additions addition[] := ARRAY(
+        SELECT jsonb_populate_recordset(NULL::addition, _request -> 'additions'));
     _now float8 := clock();
 BEGIN
     IF store_id() <> _request ->> 'store' THEN
         RETURN NULL;
     END IF;
+    PERFORM check_format();
     -- Callers with the same dedupe key wait for each other here, as on any unique index.
     INSERT INTO messages
         (pipe, state, place, rank, due, sent_at, has_turn, id, key, dedupe, arriving_as, envelope)
@@ -35,16 +37,15 @@ BEGIN
         FROM unnest(_additions) WITH ORDINALITY);
 END $$;
 
-CREATE OR REPLACE FUNCTION with_arrivals(_pipes text[]) RETURNS text[]
-LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION with_arrivals(_pipes text[]) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
         SELECT name FROM unnest(_pipes) AS name
         WHERE (SELECT true FROM messages WHERE pipe = name AND state = 'arriving' LIMIT 1));
 END $$;
 
--- In bites, so that a huge transaction holds the pipe's lock for no long time.
-CREATE OR REPLACE FUNCTION admit(_pipe text, _is_ordered boolean, _now float8) RETURNS void
+-- A part at a time, so that a huge transaction holds the pipe's lock for no long time.
+CREATE FUNCTION admit(_pipe text, _is_ordered boolean, _now float8) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _rows tid[];
@@ -65,22 +66,18 @@ BEGIN
             place = waiting_place(has_turn OR NOT _is_ordered, due, rank)
         WHERE ctid = ANY (_rows) RETURNING sent_at, dedupe, id
     )
-    SELECT array_agg((sent_at + dedupe_seconds(), _pipe, dedupe, id)::seen) INTO _entries
+    SELECT array_agg((sent_at + {dedupe_seconds}, _pipe, dedupe, id)::seen) INTO _entries
     FROM admitted WHERE dedupe IS NOT NULL;
     PERFORM remember(_entries, _now);
-    IF _is_ordered THEN
-        PERFORM give_turns(_pipe, _keys);
-    END IF;
+    PERFORM give_turns(_pipe, _keys) WHERE _is_ordered;
 END $$;
 
--- Replies whether there was anything to admit.
-CREATE OR REPLACE FUNCTION do_admit(
-    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
-) LANGUAGE plpgsql AS $$
+-- Returns whether there was anything to admit. If not, it needs only the right to read.
+CREATE FUNCTION lock_and_admit(_pipes text[]) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    _pipes text[] := with_arrivals(texts(_request -> 'pipes'));
-    _ordered text[] := lock_pipes('{}', _pipes);
+    _arriving text[] := with_arrivals(_pipes);
+    _ordered text[] := CASE WHEN _arriving <> '{}' THEN lock_pipes('{}', _arriving) END;
 BEGIN
-    PERFORM admit(pipe, pipe = ANY (_ordered), clock()) FROM unnest(_pipes) AS pipe;
-    reply := to_jsonb(_pipes <> '{}');
+    PERFORM admit(pipe, pipe = ANY (_ordered), clock()) FROM unnest(_arriving) AS pipe;
+    RETURN FOUND;
 END $$;

@@ -1,7 +1,7 @@
 -- Taking messages away, and bringing dead letters back.
 
 -- A hop only uncounts its input. Any other removal discards the groups that wait for it.
-CREATE OR REPLACE FUNCTION remove(_pipe text, _rows tid[], _is_hop boolean) RETURNS void
+CREATE FUNCTION remove(_pipe text, _rows tid[], _is_hop boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _keys text[];
@@ -31,9 +31,7 @@ BEGIN
 END $$;
 
 -- Removes or revives the chosen messages of one page.
-CREATE OR REPLACE FUNCTION do_sweep(
-    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
-) LANGUAGE plpgsql AS $$
+CREATE FUNCTION sweep(_request jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     _pipe text := _request ->> 'pipe';
     _ids jsonb := nullif(_request -> 'ids', 'null');
@@ -46,6 +44,13 @@ BEGIN
     _rows := ARRAY(
         SELECT ctid FROM messages WHERE ctid = ANY (_rows) AND coalesce(_ids ? id, true));
     IF (_request -> 'revive')::boolean THEN
+        FOR _message IN
+            SELECT key, seq FROM messages WHERE ctid = ANY (_rows) AND has_turn IS NOT NULL
+        LOOP
+            UPDATE messages SET revived = true
+            WHERE pipe = _pipe AND key = _message.key AND has_turn = false AND seq > _message.seq
+                AND state::text = 'held' AND NOT revived;  -- As text, to leave only the key's index.
+        END LOOP;
         UPDATE messages SET
             state = waiting_state(has_turn, NULL), place = waiting_place(has_turn, NULL, rank),
             attempts = 0, strikes = 0, alone = false, revived = true, death = NULL
@@ -58,8 +63,6 @@ BEGIN
         END LOOP;
         PERFORM remove(_pipe, _rows, false);
     END IF;
-    IF _rows <> '{}' THEN
-        PERFORM announce(ARRAY[_pipe]);
-    END IF;
-    reply := jsonb_build_object('count', cardinality(_rows), 'next', _next);
+    PERFORM announce(ARRAY[_pipe]) WHERE _rows <> '{}';
+    RETURN jsonb_build_object('count', cardinality(_rows), 'next', _next);
 END $$;

@@ -1,6 +1,6 @@
 -- Groups that wait for a join. Whoever changes one holds the lock of the join's pipe alone.
 
-CREATE OR REPLACE FUNCTION count_members(_groups text[], _step integer) RETURNS void
+CREATE FUNCTION count_members(_groups text[], _step integer) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _counts jsonb := (
@@ -11,7 +11,7 @@ BEGIN
 END $$;
 
 -- Opens groups, parks parts and counts members. Returns the additions that are to be queued.
-CREATE OR REPLACE FUNCTION absorb(_additions addition[], _bodies bytea, _now float8)
+CREATE FUNCTION add_to_groups(_additions addition[], _bodies bytea, _now float8)
 RETURNS addition[] LANGUAGE plpgsql AS $$
 DECLARE
     _outer text[];
@@ -35,7 +35,7 @@ BEGIN
 END $$;
 
 -- Queues the waiting message of each of these groups that counts no member.
-CREATE OR REPLACE FUNCTION complete(_groups text[], _ordered text[], _now float8) RETURNS void
+CREATE FUNCTION complete(_groups text[], _ordered text[], _now float8) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _join record;
@@ -59,13 +59,13 @@ BEGIN
 END $$;
 
 -- What a commit locks if it may discard groups, as it cannot know how far they nest.
-CREATE OR REPLACE FUNCTION pipes_with_groups() RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION pipes_with_groups() RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT name FROM pipes WHERE (SELECT true FROM groups WHERE pipe = name LIMIT 1));
 END $$;
 
 -- Removes groups that can never be whole, and in turn those that wait for them.
-CREATE OR REPLACE FUNCTION discard(_groups text[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION discard(_groups text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WHILE cardinality(_groups) > 0 LOOP
         -- Held already, unless a pipe's first group opened while this commit waited for its locks.
@@ -79,16 +79,12 @@ BEGIN
     END LOOP;
 END $$;
 
--- Replies whether there was any group to discard.
-CREATE OR REPLACE FUNCTION do_discard_groups(
-    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
-) LANGUAGE plpgsql AS $$
-DECLARE
-    _pipe text := _request ->> 'pipe';
-    _groups text[];
+-- Returns whether there was any group to discard.
+CREATE FUNCTION discard_oldest(_pipe text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM take_locks('{}', pipes_with_groups());
-    _groups := ARRAY(SELECT id FROM groups WHERE pipe = _pipe ORDER BY number LIMIT 500);
-    PERFORM discard(_groups);
-    reply := to_jsonb(_groups <> '{}');
+    PERFORM discard(array_agg(id))
+    FROM (SELECT id FROM groups WHERE pipe = _pipe ORDER BY number LIMIT 500) AS oldest
+    HAVING count(*) > 0;
+    RETURN FOUND;
 END $$;

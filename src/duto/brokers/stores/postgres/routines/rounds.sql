@@ -1,39 +1,58 @@
--- A round of a runner or a receiver.
+-- A round of a runner or a receiver. It locks its lease's row first, so recovery never meets a
+-- commit in progress.
 
-CREATE OR REPLACE FUNCTION apply_round(
+CREATE FUNCTION pipes_held_by(_leases bigint[]) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT name FROM pipes, unnest(_leases) AS lease WHERE (
+            SELECT true FROM messages
+            WHERE pipe = name AND state = 'in_flight' AND place = lease LIMIT 1));
+END $$;
+
+CREATE FUNCTION close_lease(_number bigint, _has_expired boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _pipes text[] := pipes_held_by(ARRAY[_number]);
+    _strike integer;
+BEGIN
+    DELETE FROM leases WHERE number = _number
+    RETURNING (is_runner AND _has_expired)::integer INTO _strike;
+    UPDATE messages SET
+        state = waiting_state(has_turn, NULL), place = waiting_place(has_turn, NULL, rank),
+        strikes = strikes + _strike
+    WHERE pipe = ANY (_pipes) AND state = 'in_flight' AND place = _number;
+    PERFORM announce(_pipes);
+END $$;
+
+CREATE FUNCTION apply_round(
     _request jsonb, _bodies bytea, _lease leases, OUT row_ids tid[], OUT ready_in jsonb
 ) LANGUAGE plpgsql AS $$
 DECLARE
     _pipes text[] := texts(_request -> 'pipes');
+    _groups text[] := texts(_request -> 'groups');
     _arriving text[] := with_arrivals(texts(jsonb_path_query_array(_request, '$.claims[*].pipe')));
     _exclusive text[] := texts(_request -> 'exclusive') || _arriving;
-    _is_last boolean := _request -> 'last';
-    _expired bigint[] := '{}';
+    _expired bigint[] := ARRAY(
+        SELECT number FROM leases
+        WHERE (_request -> 'recover')::boolean AND id <> _lease.id
+            AND is_runner <= _lease.is_runner AND expires_at < clock()
+        FOR UPDATE SKIP LOCKED);
     _ordered text[];
     _now float8;
     _claim record;
 BEGIN
-    IF (_request -> 'recover')::boolean THEN
-        _expired := lock_expired(_lease);
-    END IF;
-    PERFORM create_pipes(_pipes);
-    IF _is_last OR _expired <> '{}' THEN
+    IF (_request -> 'last')::boolean OR _expired <> '{}' THEN
         _pipes := _pipes || pipes_held_by(_expired || _lease.number);
     END IF;
-    IF NOT _lease.is_runner AND _request -> 'groups' <> '[]' THEN
+    IF NOT _lease.is_runner AND _groups <> '{}' THEN
         _exclusive := _exclusive || pipes_with_groups();
     END IF;
     _ordered := lock_pipes(_pipes, _exclusive);
     _now := clock();
 
     PERFORM close_lease(number, true) FROM unnest(_expired) AS number;
-    IF _request -> 'additions' <> '[]' THEN
-        PERFORM add(_request, additions(_request), _bodies, NULL, _ordered, _now);
-    END IF;
+    PERFORM add(_request, NULL, _bodies, NULL, _ordered, _now) WHERE _request -> 'additions' <> '[]';
     PERFORM settle(key, value, _lease, _now) FROM jsonb_each(_request -> 'settled');
-    IF _request -> 'groups' <> '[]' THEN
-        PERFORM complete(texts(_request -> 'groups'), _ordered, _now);
-    END IF;
+    PERFORM complete(_groups, _ordered, _now) WHERE _groups <> '{}';
     PERFORM admit(pipe, pipe = ANY (_ordered), _now) FROM unnest(_arriving) AS pipe;
     row_ids := '{}';
     ready_in := '{}';
@@ -48,20 +67,25 @@ BEGIN
 END $$;
 
 -- Replies null if the lease is lost.
-CREATE OR REPLACE FUNCTION do_exchange(
-    _request jsonb, _bodies bytea, OUT reply json, OUT payload bytea
-) LANGUAGE plpgsql AS $$
+CREATE FUNCTION exchange(_request jsonb, _bodies bytea, OUT reply json, OUT payload bytea)
+LANGUAGE plpgsql AS $$
 DECLARE
     _round bigint := _request -> 'number';
-    _lease leases := enter_lease(
-        _request -> 'lease' ->> 'id', (_request -> 'lease' -> 'is_runner')::boolean, _round);
-    _is_new boolean := _round > _lease.round;
+    _id text := _request -> 'lease' ->> 'id';
+    _lease leases;
+    _is_new boolean;
     _rows tid[];
     _ready_in jsonb := '{}';
     _facts json;
     _depths jsonb;
 BEGIN
-    IF _lease.id IS NULL THEN
+    IF _round = 1 THEN
+        INSERT INTO leases (id, is_runner)
+        VALUES (_id, (_request -> 'lease' -> 'is_runner')::boolean) ON CONFLICT DO NOTHING;
+    END IF;
+    SELECT * INTO _lease FROM leases WHERE id = _id FOR UPDATE;
+    _is_new := _round > _lease.round;
+    IF NOT FOUND THEN
         RETURN;
     ELSIF _is_new THEN
         _lease.round := _round;
@@ -80,18 +104,17 @@ BEGIN
         PERFORM close_lease(_lease.number, false);
         EXECUTE format('UNLISTEN %I', current_schema());
     END IF;
-    _depths := depths(_request -> 'watch', clock());
+    _depths := depths(_request -> 'watch');
     IF _is_new THEN
         PERFORM add_tallies(_request -> 'tallies');
-        IF _request -> 'entries' <> '[]' THEN
-            PERFORM append_entries(_request -> 'entries', _bodies, clock());
-        END IF;
+        PERFORM append_entries(_request -> 'entries', _bodies) WHERE _request -> 'entries' <> '[]';
+        PERFORM write_values(_request -> 'writes', _bodies) WHERE _request -> 'writes' <> '[]';
     END IF;
     UPDATE leases SET
         round = _lease.round,
         expires_at = clock() + (_request -> 'lease' -> 'seconds')::float8,
         note = coalesce(CASE WHEN _is_new THEN slice(_bodies, _request -> 'note') END, note)
-    WHERE id = _lease.id;
+    WHERE id = _id;
     reply := json_build_object(
         'now', clock(), 'facts', _facts, 'depths', _depths, 'ready_in', _ready_in);
 END $$;

@@ -1,8 +1,8 @@
--- Looking at messages. A STABLE function sees one snapshot throughout.
+-- Looking at messages.
 
 -- Facts about the messages, and their envelopes end to end, a join's parts after its own.
 -- By column, with marks only for those that have any, as JSON by row is slow to build.
-CREATE OR REPLACE FUNCTION describe(_rows tid[], OUT facts json, OUT envelopes bytea)
+CREATE FUNCTION describe(_rows tid[], OUT facts json, OUT envelopes bytea)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     SELECT
@@ -31,43 +31,8 @@ BEGIN
     ) AS described;
 END $$;
 
-CREATE OR REPLACE FUNCTION count_state(
-    _pipe text, _state state, _after float8, _until float8, _most bigint
-) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (SELECT count(*) FROM (
-        SELECT FROM messages
-        WHERE pipe = _pipe AND state = _state AND place > _after AND place <= _until LIMIT _most
-    ) AS counted);
-END $$;
-
--- `_limits` maps each pipe to the number at which counting a state may stop, or to null.
-CREATE OR REPLACE FUNCTION depths(_limits jsonb, _now float8) RETURNS jsonb
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (
-        SELECT coalesce(jsonb_object_agg(pipe, jsonb_build_object(
-            'ready', count_state(pipe, 'ready', '-inf', 'inf', most::bigint)
-                + count_state(pipe, 'arriving', '-inf', 'inf', most::bigint)
-                + count_state(pipe, 'delayed', '-inf', _now, most::bigint),
-            'held', count_state(pipe, 'held', '-inf', 'inf', most::bigint),
-            'delayed', count_state(pipe, 'delayed', _now, 'inf', most::bigint),
-            'in_flight', count_state(pipe, 'in_flight', '-inf', 'inf', most::bigint),
-            'dead', count_state(pipe, 'dead', '-inf', 'inf', most::bigint)
-        )), '{}')
-        FROM jsonb_each_text(_limits) AS limits (pipe, most));
-END $$;
-
-CREATE OR REPLACE FUNCTION do_depths(
-    _request jsonb, _bodies bytea, OUT reply jsonb, OUT payload bytea
-) LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM do_admit(_request, _bodies);
-    reply := depths(_request -> 'limits', clock());
-END $$;
-
 -- The next messages of one state, in its order. `next` is null after the last page.
-CREATE OR REPLACE FUNCTION page(_request jsonb, _until float8, OUT row_ids tid[], OUT next jsonb)
+CREATE FUNCTION page(_request jsonb, _until float8, OUT row_ids tid[], OUT next jsonb)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _pipe text := _request ->> 'pipe';
@@ -85,7 +50,7 @@ BEGIN
     LOOP
         row_ids := row_ids || _row.ctid;
         _size := _size + _row.size;
-        IF cardinality(row_ids) = 1000 OR _size > claim_bytes() THEN
+        IF cardinality(row_ids) = 1000 OR _size > {claim_bytes} THEN
             next := jsonb_build_array(_row.place, _row.seq);
             RETURN;
         END IF;
@@ -93,9 +58,8 @@ BEGIN
 END $$;
 
 -- Of the delayed messages, only those that are due.
-CREATE OR REPLACE FUNCTION do_read(
-    _request jsonb, _bodies bytea, OUT reply json, OUT payload bytea
-) LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION read_page(_request jsonb, OUT reply json, OUT payload bytea) LANGUAGE plpgsql STABLE
+AS $$
 BEGIN
     SELECT json_build_object('facts', facts, 'next', next), envelopes INTO reply, payload
     FROM page(_request, CASE _request ->> 'state' WHEN 'delayed' THEN clock() ELSE 'inf' END),

@@ -1,0 +1,94 @@
+-- Adds counts of messages, named values, and the oldest format that may write.
+
+-- What is made here belongs to the store's owner, whoever upgrades it.
+SELECT set_config('role', pg_get_userbyid(relowner), true) FROM pg_class
+WHERE oid = 'messages'::regclass;
+
+-- Others queue behind this wait, so it is short. No round can start or renew a lease after it.
+SET LOCAL lock_timeout = '2s';
+LOCK leases, pipes, messages, records;
+DO $$ BEGIN
+    IF EXISTS (SELECT FROM leases WHERE is_runner AND expires_at >= date_part('epoch', now())) THEN
+        RAISE object_in_use USING MESSAGE = 'a runner of format 1 is live';
+    END IF;
+END $$;
+
+-- Format 1's calls start in `dispatch`. One that has started, and waits for the tables above, comes
+-- to `take_locks` before it moves anything. Its `arrive` still works, as triggers keep the counts.
+CREATE OR REPLACE FUNCTION take_locks(_shared text[], _exclusive text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE feature_not_supported
+    USING MESSAGE = 'a newer Duto has brought this store to format 2. Upgrade Duto to use it';
+END $$;
+CREATE OR REPLACE FUNCTION dispatch(
+    _operation text, _request jsonb, _bodies bytea, OUT reply text, OUT payload bytea
+) LANGUAGE sql RETURN (take_locks(NULL, NULL)::text, NULL::bytea);
+
+ALTER TABLE duto_format ADD oldest_writer integer;
+GRANT SELECT ON duto_format TO PUBLIC;
+
+ALTER TABLE records
+    ADD count bigint NOT NULL DEFAULT 0, ADD version bigint NOT NULL DEFAULT 1,
+    ADD expires_at float8;
+CREATE INDEX records_by_expiry ON records (expires_at) WHERE expires_at IS NOT NULL;
+
+-- How many messages the row stands for.
+ALTER TABLE messages ADD quantity integer NOT NULL DEFAULT 1;
+
+-- A pipe's rows add up to its messages that are not dead. Each change is a new row, so that no
+-- commit waits for another, at any isolation level.
+CREATE TABLE loads (change bigint NOT NULL, pipe text COLLATE "C" NOT NULL) WITH (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false
+);
+CREATE INDEX loads_by_pipe ON loads (pipe) WITH (deduplicate_items = off);
+
+-- With its owner's rights, so that a caller who sends in a transaction needs none on `loads`.
+CREATE FUNCTION count_change() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    IF TG_OP = 'UPDATE' THEN
+        INSERT INTO loads VALUES (
+            NEW.quantity * (NEW.state <> 'dead')::int - OLD.quantity * (OLD.state <> 'dead')::int,
+            NEW.pipe);
+    ELSE
+        INSERT INTO loads
+        SELECT sum(quantity) * CASE TG_OP WHEN 'INSERT' THEN 1 ELSE -1 END, pipe
+        FROM changed WHERE state <> 'dead' GROUP BY pipe;
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER count_added AFTER INSERT ON messages REFERENCING NEW TABLE AS changed
+    EXECUTE FUNCTION count_change();
+CREATE TRIGGER count_removed AFTER DELETE ON messages REFERENCING OLD TABLE AS changed
+    EXECUTE FUNCTION count_change();
+CREATE TRIGGER count_changed AFTER UPDATE OF death, quantity ON messages FOR EACH ROW
+    WHEN ((OLD.state = 'dead') <> (NEW.state = 'dead') OR OLD.quantity <> NEW.quantity)
+    EXECUTE FUNCTION count_change();
+REVOKE EXECUTE ON FUNCTION count_change FROM PUBLIC;
+
+DO $$
+DECLARE
+    _grant record;
+    _pages bigint := pg_relation_size('messages') / current_setting('block_size')::integer + 1;
+    _done bigint := 0;
+BEGIN
+    FOR _grant IN
+        SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+        FROM pg_class, aclexplode(relacl) WHERE oid = 'messages'::regclass
+    LOOP
+        EXECUTE format('GRANT %s ON loads TO %s', _grant.privilege_type, _grant.grantee);
+    END LOOP;
+    FOR _page IN 0 .. _pages - 1 BY 2000 LOOP
+        WITH counted AS (
+            SELECT pipe, count(*) AS total, count(*) FILTER (WHERE state <> 'dead') AS load
+            FROM messages
+            WHERE ctid >= format('(%s,0)', _page)::tid AND ctid < format('(%s,0)', _page + 2000)::tid
+            GROUP BY pipe
+        ), kept AS (
+            INSERT INTO loads SELECT load, pipe FROM counted
+        )
+        SELECT _done + coalesce(sum(total), 0) INTO _done FROM counted;
+        RAISE INFO 'upgraded % of %', _done, _done * _pages / least(_pages, _page + 2000);
+    END LOOP;
+END $$;

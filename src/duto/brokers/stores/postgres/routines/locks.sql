@@ -1,0 +1,41 @@
+-- Who may change what. Every commit takes its locks in this order, so none deadlocks:
+--
+-- 1. Its own lease's row, then those of expired leases, skipping any that are busy.
+-- 2. The rows of pipes that it creates, by name.
+-- 3. The locks of all the pipes that it touches, at once. Commits that only add, claim and settle
+--    plain messages share a pipe's lock. One that decides by what else is there holds it alone:
+--    for turns, dedupe keys, a rate, or the groups that the pipe's join waits for.
+-- 4. The rows of pipes whose totals it adds to, by name; then journals; then named values.
+--
+-- A caller's own transaction takes none of these: see arrivals.sql.
+
+CREATE FUNCTION take_locks(_shared text[], _exclusive text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _store integer := 'messages'::regclass::oid::integer;
+BEGIN
+    PERFORM CASE WHEN bool_or(name = ANY (_exclusive))
+        THEN pg_advisory_xact_lock(_store, hashtext(name))
+        ELSE pg_advisory_xact_lock_shared(_store, hashtext(name)) END
+    FROM unnest(_shared || _exclusive) AS name GROUP BY hashtext(name) ORDER BY hashtext(name);
+END $$;
+
+-- Creates and locks the pipes. Returns those that are ordered, which cannot change meanwhile.
+CREATE FUNCTION lock_pipes(_pipes text[], _exclusive text[]) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    _names text[] := _pipes || _exclusive;
+    _ordered text[];
+BEGIN
+    INSERT INTO pipes (name)
+    SELECT wanted FROM unnest(_pipes) AS wanted
+    WHERE (SELECT true FROM pipes WHERE name = wanted) IS NULL
+    ORDER BY wanted ON CONFLICT DO NOTHING;
+    PERFORM merge_load(name) FROM unnest(_pipes) AS name
+    WHERE (SELECT true FROM loads WHERE pipe = name OFFSET 32 LIMIT 1);
+    _exclusive := _exclusive || ARRAY(SELECT name FROM pipes WHERE name = ANY (_names) AND ordered);
+    PERFORM take_locks(_pipes, _exclusive);
+    _ordered := ARRAY(SELECT name FROM pipes WHERE name = ANY (_names) AND ordered);
+    IF NOT _ordered <@ _exclusive THEN
+        RAISE serialization_failure USING MESSAGE = 'a pipe became ordered meanwhile';
+    END IF;
+    RETURN _ordered;
+END $$;
