@@ -199,6 +199,11 @@ def test_nothing_is_refused_for_a_reader_that_wants_plain_values():
     assert result.outputs == {"out": [[event, {}]]}
 
 
+@pytest.mark.parametrize("format", [None, "msgpack", "xml"])
+def test_an_excluded_field_travels_in_no_format(format):
+    assert b"hunter2" not in Encoder(format, is_read_typed=False)(Hidden(token="hunter2"))[0]
+
+
 def test_a_union_that_no_body_could_settle_is_refused_at_the_start():
     with pytest.raises(duto.DutoError, match=r"look the same in a body.*give the pipe a type="):
         through_two_hops(list[str | bytes], ["a"])

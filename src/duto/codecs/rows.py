@@ -1,7 +1,7 @@
 """Fitting a table's row to a record type: its names first, and then its cells."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any, Self
@@ -26,17 +26,6 @@ def alternatives(info: types.Type) -> list[types.Type]:
     if isinstance(info, types.UnionType):
         return [choice for member in info.types for choice in alternatives(member)]
     return [] if isinstance(info, types.NoneType) else [info]
-
-
-def pydantic_fields(model: type) -> Iterator[tuple[str, types.Type, bool]]:
-    """Each field's name in a body, its type, and whether it is required."""
-    for name, declared in getattr(model, "model_fields", {}).items():
-        try:
-            info = types.type_info(declared.annotation)
-        except TypeError:
-            info = types.AnyType()
-        alias = declared.validation_alias
-        yield alias if isinstance(alias, str) else name, info, declared.is_required()
 
 
 def folded(name: str) -> str:

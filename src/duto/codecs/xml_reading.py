@@ -16,7 +16,7 @@ from xml.etree.ElementTree import Element
 from msgspec import ValidationError
 from msgspec import inspect as types
 
-from duto.codecs.rows import RECORDS, alternatives, folded, pydantic_fields
+from duto.codecs.rows import RECORDS, alternatives, folded
 from duto.codecs.xml_parsing import parse
 from duto.codecs.xml_writing import ARRAY, INTEGERS, RECORD, XSI
 
@@ -169,4 +169,12 @@ def _members(wanted: types.Type) -> list[_Member]:
 
 @cache
 def _pydantic_members(model: type) -> list[_Member]:
-    return [_Member(name, info) for name, info, _ in pydantic_fields(model)]
+    members = []
+    for name, field in getattr(model, "model_fields", {}).items():
+        try:
+            info = types.type_info(field.annotation)
+        except TypeError:
+            info = _ANY
+        alias = field.validation_alias
+        members.append(_Member(alias if isinstance(alias, str) else name, info))
+    return members

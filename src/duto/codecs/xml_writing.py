@@ -145,6 +145,7 @@ def _fields(cls: Any) -> list[tuple[str, str, str | None]]:
         return [
             (name, field.serialization_alias or name, _declared(field.annotation))
             for name, field in cls.model_fields.items()
+            if not field.exclude
         ]
     if issubclass(cls, msgspec.Struct):
         names = dict(zip(cls.__struct_fields__, cls.__struct_encode_fields__, strict=True))
