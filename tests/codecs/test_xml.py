@@ -16,7 +16,7 @@ import attrs
 import msgspec
 import pydantic
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from duto.codecs import XML, BodyError, Decoder, Encoder, Raw, decode
@@ -184,6 +184,7 @@ SCALARS = (
 
 @settings(deadline=None, derandomize=True, database=None, max_examples=300)
 @given(st.recursive(SCALARS, lambda s: st.lists(s) | st.dictionaries(st.text(min_size=1), s)))
+@example([2**53 + 1, 0.0])
 def test_plain_values_come_back_as_they_went(value):
     assert read(write(value)) == value
 

@@ -197,7 +197,10 @@ def _kind(value: Any, depth: int = 0) -> str:
     if all(kind.startswith(ARRAY) for kind in kinds):
         # An empty list among lists takes their type.
         kinds = {_kind(one, depth + 1) for one in value if one and len(kinds) > 1} or kinds
-    if kinds and kinds <= set(_WIDENING) and not {"decimal", "double"} <= kinds:
+    is_rounded = "double" in kinds and (
+        "decimal" in kinds or any(type(one) is int and float(one) != one for one in value)
+    )
+    if kinds and kinds <= set(_WIDENING) and not is_rounded:
         return _array_of(max(kinds, key=_WIDENING.index))
     return _array_of(kinds.pop() if len(kinds) == 1 else _ANY)
 
