@@ -56,3 +56,40 @@ def test_the_tree_of_one_message_among_others(anywhere):
     assert hops[-1]["took"] >= 0.1
     anywhere.duto("receive", "out")
     assert "was taken out of 'out'" in anywhere.duto("trace", id).stdout
+
+
+def test_a_trace_with_lost_history_says_what_is_unknown(project):
+    project.write("""
+        from duto.runner import history
+
+        @app.filter("in", to="middle")
+        def first(text):
+            return text
+
+        @app.filter("middle")
+        def second(text):
+            pass
+
+        if Path("forgetful").exists():
+            history.MAX_UNWRITTEN_BYTES = 0
+            add = history.UnwrittenHistory.add
+
+            def add_and_crowd_out(self, batch):
+                add(self, batch)
+                add(self, history.StepBatch("other", "other", 0.0, True, False, []))
+
+            history.UnwrittenHistory.add = add_and_crowd_out
+    """)
+    late = project.app.pipe("in").send("loses its second hop")
+    project.drain("--only", "first")
+    project.touch("forgetful")
+    project.drain()
+    early = project.app.pipe("in").send("loses its first hop")
+    project.drain("--only", "first")
+    (project.folder / "forgetful").unlink()
+    project.drain()
+    assert whereabouts(project.app.trace(late)) == [("middle", "unknown")]
+    assert "unknown fate" in project.duto("trace", late).stdout
+    shown = project.duto("trace", early).stdout
+    assert "what else came of it is unknown" in shown
+    assert "Nothing of it is left" not in shown

@@ -175,7 +175,7 @@ def test_replaced_workers_leave_no_descriptor_open(project):
 
 def test_dead_workers_are_freed_without_a_search_for_cycles(project):
     project.write("""
-        import atexit, gc
+        import gc, logging
 
         @app.filter("in", to="out", workers=1, backoff=0)
         def die_once(message: duto.Message):
@@ -183,19 +183,19 @@ def test_dead_workers_are_freed_without_a_search_for_cycles(project):
                 os._exit(1)
             return message.body
 
-        @atexit.register
-        def count_workers():
+        def count_workers(record):
             kinds = [type(thing).__name__ for thing in gc.get_objects()]
             note("kept", kinds.count("WorkerProcess"))
-            note("crews", kinds.count("Crew"))
+            return True
 
+        logging.getLogger("duto").addFilter(count_workers)
         gc.disable()
     """)
     project.send("in", range(6))
     project.drain()
     assert len(project.bodies("out")) == 6
-    assert "1" in project.notes("crews"), "the runner did not count"
-    assert set(project.notes("kept")) == {"0"}
+    assert len(project.notes("kept")) > 6
+    assert max(map(int, project.notes("kept"))) == 1
 
 
 @pytest.mark.parametrize(
@@ -239,3 +239,75 @@ def test_a_message_that_keeps_killing_runners_becomes_a_dead_letter(project):
         assert deaths < 15
     assert sorted(project.bodies("out")) == ["a", "b"]
     assert "10 runners in a row" in project.dead("in")[0]["error"]
+
+
+def test_a_batch_that_raises_is_halved(project):
+    project.write("""
+        @app.filter("in", to="out", batch=64, batch_wait=60, attempts=1, workers=1)
+        def work(numbers: list[int]):
+            note("sizes", len(numbers))
+            if 37 in numbers:
+                raise ValueError("one of these")
+            return numbers
+    """)
+    project.send("in", range(64))
+    project.drain(code=3)
+    assert list(map(int, project.notes("sizes"))) == [64, 32, 32, 16, 16, 8, 8, 4, 4, 2, 2, 1, 1]
+    assert [letter["body"] for letter in project.dead("in")] == [37]
+    assert len(project.bodies("out")) == 63
+
+
+def test_a_worker_that_cannot_be_replaced_is_reported_and_stops_no_other_filter(project):
+    project.write("""
+        @app.filter("in", to="out", workers=1, max_calls=1, name="save")
+        class Save(duto.Filter):
+            def __init__(self):
+                if Path("down").exists() and not Path("up").exists():
+                    note("tries")
+                    raise ConnectionError("no database")
+
+            def process(self, text):
+                Path("down").touch()
+                return text
+
+        app.filter("other", to="out", name="other")(lambda text: text)
+    """)
+    project.send("in", ["a", "b"])
+    runner = project.start()
+    eventually(lambda: len(project.notes("tries")) > 5)
+    project.send("other", ["c"])
+    eventually(lambda: project.bodies("out") == ["a", "c"])
+    assert "Trying again in" in runner.log
+    assert "keeps trying: ConnectionError: no database" in project.duto("status").stdout
+    project.touch("up")
+    eventually(lambda: project.bodies("out") == ["a", "c", "b"])
+    eventually(lambda: project.status()["filters"]["save"]["start_error"] is None)
+    runner.stop()
+
+
+def test_a_run_inside_an_except_block_keeps_its_grace_and_closes_its_filters(project):
+    project.write("""
+        @app.filter("in", to="out", workers=1)
+        class Work(duto.Filter):
+            def process(self, text):
+                note("starts")
+                wait_for("go")
+                return text
+
+            def close(self):
+                note("closed")
+
+        if __name__ == "__main__":
+            try:
+                raise KeyError("no setting")
+            except KeyError:
+                app.run()
+    """)
+    project.send("in", ["a"])
+    runner = project.spawn(program=["app.py"])
+    eventually(lambda: project.notes("starts"))
+    runner.terminate()
+    eventually(lambda: "Stopping" in runner.log or runner.poll() is not None)
+    project.touch("go")
+    runner.finish()
+    assert (project.bodies("out"), project.notes("closed")) == (["a"], [""])

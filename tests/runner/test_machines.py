@@ -14,6 +14,7 @@ from tests.proxy import Proxy
 NETWORKED = ["postgres", "redis", "rabbitmq"]
 TWO_FILTERS = """
     def slowly(number):
+        note("calls", number)
         time.sleep(0.005)
         return number
 
@@ -31,14 +32,15 @@ def test_work_resumes_after_three_kills_of_the_broker_and_a_long_stall(own_serve
         eventually(lambda: "Running" in runner.log)
         for outage in range(3):
             project.send("in", range(outage * 200, outage * 200 + 200))
-            time.sleep(0.3)
+            eventually(lambda outage=outage: str(outage * 200 + 20) in project.notes("calls"))
             server.kill()
             eventually(lambda outage=outage: runner.log.count("Waiting for it") > outage)
             server.start()
             eventually(lambda outage=outage: runner.log.count("answers again") > outage)
         project.send("in", range(600, 800))
+        outages = runner.log.count("Waiting for it")
         server.freeze()
-        time.sleep(30)
+        eventually(lambda: runner.log.count("Waiting for it") > outages)
         server.thaw()
         project.duto("wait")
         runner.stop()

@@ -201,7 +201,12 @@ def test_a_drain_of_one_filter_waits_for_live_runners_upstream(project):
     eventually(lambda: project.status()["pipes"]["in"]["in_flight"])
     downstream = project.start("--only", "second", "--drain")
     eventually(lambda: "Running" in downstream.log)
-    time.sleep(0.5)
+    # It counts the pipes between any two looks at what is paused, and so has seen its own empty.
+    for command, state in [("pause", "paused"), ("resume", "resumed")] * 2:
+        said = downstream.log.count(state)
+        project.duto(command, "second")
+        eventually(lambda: downstream.log.count(state) > said or downstream.poll() == 0)  # noqa: B023
+        assert downstream.poll() is None
     project.touch("go")
     downstream.finish()
     upstream.stop()

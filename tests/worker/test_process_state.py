@@ -260,3 +260,18 @@ def test_a_pipeline_can_be_tested_under_a_frozen_clock(project):
             print(duto.testing.run(app, {"in": [1]}).outputs)
     """)
     assert project.python("app.py").stdout == "{'out': [2001]}\n"
+
+
+@pytest.mark.posix("fork")
+def test_a_child_forked_inside_an_except_block_ends_with_success(project):
+    project.write("""
+        from duto.system import forks
+
+        try:
+            raise KeyError("handled")
+        except KeyError:
+            with forks.ending_children():
+                child = os.fork()
+        print(os.wait()[1])
+    """)
+    assert project.python("app.py").stdout == "0\n"

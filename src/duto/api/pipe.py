@@ -99,7 +99,8 @@ class Pipe(Generic[T]):
             )
         sender = Sender(self._locator, self.name, timeout, connection)
         with spans.sending(self.name, sender, is_batch=True):
-            sender.stream(map(sender.prepare, messages))
+            may_stall = not isinstance(messages, list | tuple | range)
+            sender.stream(map(sender.prepare, messages), may_stall=may_stall)
         return sender.sent
 
     @contextmanager

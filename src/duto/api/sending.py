@@ -1,8 +1,10 @@
 """Putting messages into a pipe, as fast as its capacity lets them in."""
 
 import math
+import threading
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -45,6 +47,8 @@ class Sender:
         )
         self._blob_store = self._location.blob_store
         self._offloaded: dict[str, bytes] = {}
+        self._id_suffix = "" if self._traits.is_store else "0"
+        """Not format 1's ids, so that a copy with another body is told apart: see `fingerprint`."""
         self._has_spans = spans.are_wanted()
         self._timeout = math.inf if timeout is None else timeout
         self._connection = connection
@@ -54,7 +58,7 @@ class Sender:
 
     def prepare(self, item: Any, settings: Message[Any] | None = None) -> Outgoing:
         """`item` is a body, or a `Message` whose own settings win."""
-        pipe, id = self._location.pipe, new_id()
+        pipe, id = self._location.pipe, new_id() + self._id_suffix
         own = item if isinstance(item, Message) else None
         if own is not None and own.id:
             replace(own, id="")  # Checks a changed copy of a delivered message.
@@ -99,11 +103,11 @@ class Sender:
             if pause := self.offer(messages):
                 time.sleep(pause)
 
-    def stream(self, messages: Iterable[Outgoing]) -> None:
+    def stream(self, messages: Iterable[Outgoing], *, may_stall: bool = True) -> None:
         """Any error says how many were stored: all that came before its cause."""
         try:
-            for chunk in _chunks(messages):
-                self.store(chunk)
+            # The caller's connection is not for another thread to use.
+            _SendBuffer(self).send_all(messages, with_timer=may_stall and self._connection is None)
         except DutoError as error:
             error.args = (f"{error} Sent before this: {self.sent}.",)
             error.sent = self.sent
@@ -139,17 +143,57 @@ class Sender:
         return min(0.005 + waited / 4, 0.1, self._timeout - waited)
 
 
-def _chunks(messages: Iterable[Outgoing]) -> Iterator[list[Outgoing]]:
-    chunk: list[Outgoing] = []
-    size, due = 0, time.monotonic() + CHUNK_SECONDS
-    try:
-        for message in messages:
-            chunk.append(message)
-            size += len(message.envelope.body)
-            if len(chunk) >= CHUNK_MESSAGES or size > CLAIM_BYTES or time.monotonic() > due:
-                yield chunk
-                chunk, size, due = [], 0, time.monotonic() + CHUNK_SECONDS
-    except Exception:
-        yield chunk
-        raise
-    yield chunk
+class _SendBuffer:
+    """Holds at most one chunk. A timer sends it while the source has nothing more to give."""
+
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
+        self._chunk: list[Outgoing] = []
+        self._lock = threading.Lock()
+        self._has_ended = threading.Event()
+        self._timer_error: BaseException | None = None
+
+    def send_all(self, messages: Iterable[Outgoing], *, with_timer: bool) -> None:
+        if with_timer:
+            with suppress(RuntimeError):  # No thread can start while Python exits.
+                threading.Thread(target=self._send_on_time, name="duto-send", daemon=True).start()
+        try:
+            for _ in self._fill(messages):
+                with self._lock:
+                    if self._timer_error is not None:
+                        raise self._timer_error
+                    self._sender.store(self._chunk)
+        finally:
+            self._has_ended.set()
+            with self._lock:  # Waits for a send under way, so that the count is final.
+                self._chunk.clear()
+
+    def _fill(self, messages: Iterable[Outgoing]) -> Iterator[None]:
+        """Yields whenever the chunk is to be stored, which it is before the source's error too."""
+        size, due = 0, time.monotonic() + CHUNK_SECONDS
+        try:
+            for message in messages:
+                size += len(message.envelope.body)
+                with self._lock:
+                    self._chunk.append(message)
+                if (
+                    len(self._chunk) >= CHUNK_MESSAGES
+                    or size > CLAIM_BYTES
+                    or time.monotonic() > due
+                ):
+                    yield
+                    size, due = 0, time.monotonic() + CHUNK_SECONDS
+        except Exception:
+            yield
+            raise
+        yield
+
+    def _send_on_time(self) -> None:
+        while not self._has_ended.wait(CHUNK_SECONDS):
+            with self._lock:
+                if self._chunk and not self._has_ended.is_set():
+                    try:
+                        self._sender.offer(self._chunk)
+                    except BaseException as error:
+                        self._timer_error = error
+                        return

@@ -111,6 +111,8 @@ def _remarks(found: Status) -> Iterator[str]:
     for name, entry in found.filters.items():
         if entry.paused:
             yield f"{name} is paused."
+        if entry.start_error:
+            yield f"{name} cannot start a worker, and keeps trying: {entry.start_error}"
         if entry.open_groups:
             yield from _groups(name, entry)
 

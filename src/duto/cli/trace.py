@@ -20,6 +20,7 @@ _STATES = {
     "parked": "waits for its join in",
     "dead": "is a dead letter in",
     "gone": "was taken out of",
+    "unknown": "has an unknown fate, as history was lost, after",
 }
 
 
@@ -47,7 +48,9 @@ def _lines(found: Trace) -> Iterator[str]:
     yield ""
     for descendant in found.now:
         yield f"{one_line(descendant.id)} {_STATES[descendant.state]} {descendant.pipe!r}."
-    if not found.now:
+    if found.is_partial:
+        yield "Some of its hops are not on record, so what else came of it is unknown."
+    elif not found.now:
         yield "Nothing of it is left in any pipe."
 
 

@@ -32,6 +32,8 @@ class RunnerNote(Struct):
     pid: int
     workers: dict[str, int]
     """By the pipe of each filter that it serves."""
+    start_errors: dict[str, str] = {}
+    """By pipe, for the filters whose new workers fail to start."""
 
 
 class Catalog:

@@ -59,6 +59,8 @@ class FilterStatus(Struct, kw_only=True):
     recent: Measurements | None = None
     open_groups: int = 0
     oldest_groups: list[OpenGroup] = []
+    start_error: str | None = None
+    """Why a runner cannot start a new worker for it. The runner keeps trying."""
 
 
 class Status(Struct, kw_only=True):
@@ -97,6 +99,7 @@ def read_status(
             shortages.append(shortage)
 
     runners, tallies = locator.call(live_runners), locator.call(_tallies)
+    start_errors = {pipe: error for r in runners for pipe, error in r.start_errors.items()}
     run = locator.call(latest_run)
     diagnosis = run.diagnose(topology.in_flow_order()) if run.is_live else None
     status = Status(
@@ -116,6 +119,7 @@ def read_status(
             dropped=tally.dropped,
             failed=tally.failed,
             paused=spec.pipe in catalog.paused,
+            start_error=start_errors.get(spec.pipe),
         )
         if tallies is None:
             entry.workers = entry.processed = entry.dropped = entry.failed = None

@@ -1,6 +1,5 @@
 """Every hop that came of one message, and where its descendants are now."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
@@ -12,13 +11,12 @@ from duto.brokers.interface import Queue, Store
 from duto.control.catalog import Catalog
 from duto.errors import UsageError
 from duto.model import history
-from duto.model.envelope import Envelope, derived_id
+from duto.model.envelope import Envelope, derived_id, qualified_id, trace_of
 from duto.model.history import Ending, Step, StepBatch
 
 MESSAGES_SEARCHED = 20_000
 """In each pipe, and again among its dead letters."""
 
-_DERIVED = re.compile(r"(.+)-[0-9a-f]{16}", re.DOTALL)
 _decode = msgspec.msgpack.Decoder(list[StepBatch]).decode
 
 
@@ -43,8 +41,8 @@ class Descendant(Struct):
     parent: str | None
     pipe: str
     state: str
-    """`ready`, `dead`, `parked` for its join, `gone` (received or purged), or `pending`: delayed,
-    in flight, on another broker, or too far back to see."""
+    """`ready`, `dead`, `parked` for its join, `gone` (received or purged), `pending` (delayed, in
+    flight, on another broker, or too far back to see), or `unknown`: its hop may be off record."""
 
 
 class Trace(Struct):
@@ -52,6 +50,8 @@ class Trace(Struct):
     hops: list[Hop]
     """Oldest first."""
     now: list[Descendant]
+    is_partial: bool = False
+    """Some hop is not on record, so there may be other descendants."""
 
 
 def read_trace(broker: Queue, wanted: str) -> Trace:
@@ -63,31 +63,32 @@ def read_trace(broker: Queue, wanted: str) -> Trace:
         )
     if not isinstance(wanted, str) or not wanted or not wanted.isprintable():
         raise UsageError(f"A trace takes a message's id or dedupe key, not {wanted!r:.100}.")
-    trace = _trace_of(wanted)
+    trace = trace_of(wanted)
     tried = list(_tries(broker, trace))
     if not tried and (keyed := _newest_with_key(broker, wanted)):
-        trace = _trace_of(keyed)
+        trace = trace_of(keyed)
         tried = list(_tries(broker, trace))
     if not tried:
         return _before_any_hop(broker, wanted)
     tried.reverse()  # Into the order of their commits, which settles ties.
     tried.sort(key=lambda pair: pair[0].started_at)
     given = {
-        derived_id(step.id, trace, position, pipe): (step.id, pipe)
+        derived_id(qualified_id(step.id, step.fingerprint), trace, position, pipe): (step.id, pipe)
         for _, step in tried
         for position, pipe in enumerate(step.outputs)
     }
-    ended: dict[str, float] = {}
+    last_tries: dict[tuple[str, str], Hop] = {}  # Other programs may give one id to many bodies.
     for hop, step in tried:
         hop.parent = step.original or given.get(hop.id, (None,))[0]
-        hop.waited = max(0.0, hop.started_at - ended.get(hop.id, step.sent_at))
-        ended[hop.id] = hop.started_at + hop.took
+        before = last_tries.get((hop.id, step.fingerprint))
+        ready_at = before.started_at + before.took if before else step.sent_at
+        hop.waited = max(0.0, hop.started_at - ready_at)
+        last_tries[hop.id, step.fingerprint] = hop
     hops = [hop for hop, _ in tried]
-    return Trace(trace, hops, _descendants(broker, hops, given))
-
-
-def _trace_of(id: str) -> str:
-    return derived[1] if (derived := _DERIVED.fullmatch(id)) else id
+    ids = {hop.id for hop in hops}
+    is_partial = any(hop.id != trace and hop.parent not in ids for hop in hops)
+    now = _descendants(broker, list(last_tries.values()), given, is_partial)
+    return Trace(trace, hops, now, is_partial)
 
 
 def _mentioning(store: Store, text: str) -> Iterator[StepBatch]:
@@ -109,7 +110,7 @@ def _tries(store: Store, trace: str) -> Iterator[tuple[Hop, Step]]:
             started_at = ended_at - step.took
             if batch.is_serial:
                 ended_at = started_at
-            if step.id.startswith(trace) and trace in (step.id, _trace_of(step.id)):
+            if step.id.startswith(trace) and trace in (step.id, trace_of(step.id)):
                 is_dropped = step.ending is Ending.DONE and not step.outputs and batch.has_outputs
                 hop = Hop(
                     filter=batch.filter,
@@ -136,15 +137,16 @@ def _before_any_hop(store: Store, wanted: str) -> Trace:
     for pipe in store.pipes():
         for envelope, state in _visible(store, pipe):
             if wanted in (envelope.id, envelope.trace, envelope.dedupe):
-                return Trace(envelope.trace, [], [Descendant(envelope.id, None, pipe, state)])
+                now = [Descendant(envelope.id, None, pipe, state)]
+                return Trace(envelope.trace, [], now, is_partial=envelope.id != envelope.trace)
     raise UsageError(
         f"No hop is on record for {wanted!r:.100}. Check the id; or the message is delayed, far "
-        "back in its pipe or in its first call, or its history has made way for newer."
+        "back in its pipe or in its first call, or its history was lost or has made way for newer."
     )
 
 
 def _descendants(
-    store: Store, hops: list[Hop], given: dict[str, tuple[str, str]]
+    store: Store, hops: list[Hop], given: dict[str, tuple[str, str]], is_partial: bool
 ) -> list[Descendant]:
     catalog = Catalog(store)
     latest = {hop.id: hop for hop in hops}
@@ -152,7 +154,7 @@ def _descendants(
     joins = {join.pipe for join in catalog.topology.joins}
     loose = [
         Descendant(hop.id, hop.parent, hop.pipe, "pending")
-        for hop in latest.values()
+        for hop in hops
         if hop.outcome not in (Ending.DONE, Ending.DROPPED)
     ]
     for id, (parent, pipe) in given.items():
@@ -163,13 +165,30 @@ def _descendants(
         elif not any((pipe, ancestor) in joined for ancestor in _lineage(parent, latest)):
             loose.append(Descendant(id, parent, pipe, "parked"))
     sought: dict[str, dict[str, Descendant]] = defaultdict(dict)
+    elsewhere = {pipe for pipe, options in catalog.pipes.items() if options.url}
     for descendant in loose:
-        is_here = descendant.pipe not in catalog.pipes or not catalog.pipes[descendant.pipe].url
-        if descendant.state == "pending" and is_here:
+        if descendant.state == "pending" and descendant.pipe not in elsewhere:
             sought[descendant.pipe][descendant.id] = descendant
     for pipe, missing in sought.items():
         _look_for(store, pipe, missing, latest)
+    gaps = _gaps(store)
+    for descendant in loose:
+        last_seen = latest.get(descendant.id) or latest[str(descendant.parent)]
+        may_be_off_record = gaps.get(descendant.pipe, 0.0) >= last_seen.started_at or (
+            is_partial and (descendant.pipe in elsewhere or descendant.state == "parked")
+        )
+        if may_be_off_record and descendant.state not in ("ready", "dead"):
+            descendant.state = "unknown"
     return loose
+
+
+def _gaps(store: Store) -> dict[str, float]:
+    """For each pipe that has lost history, the time of the latest hop that it lost."""
+    gaps: dict[str, float] = {}
+    for entry in store.journal(history.GAPS_JOURNAL):
+        for pipe, at in msgspec.msgpack.decode(entry, type=dict[str, float]).items():
+            gaps[pipe] = max(at, gaps.get(pipe, at))
+    return gaps
 
 
 def _lineage(id: str | None, latest: dict[str, Hop]) -> Iterator[str]:

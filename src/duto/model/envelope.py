@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from hashlib import blake2b
 
 import msgspec
@@ -24,6 +25,9 @@ TEXT = "text/plain"
 BYTES = "application/octet-stream"
 JSON = "application/json"
 MSGPACK = "application/msgpack"
+
+_FORMAT_1_ID = re.compile("[0-9a-f]{29}")
+_DERIVED_ID = re.compile(r"(.+)-[0-9a-f]{16}", re.DOTALL)
 
 
 class Membership(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -101,6 +105,26 @@ def is_sound(envelope: Envelope, times: tuple[float, ...], counts: tuple[int, ..
 def new_id() -> str:
     """An id for a message that enters the pipeline: the millisecond, then 72 random bits."""
     return f"{int(clock.wall() * 1000):011x}{os.urandom(9).hex()}"
+
+
+def fingerprint(envelope: Envelope) -> str:
+    """Tells apart the bodies that other programs put on a plain queue under one id.
+
+    A hop's output has none, since a repeat of the hop may give its id another body. Nor has a
+    message that was sent in format 1, whose receipts are named by the id alone.
+    """
+    id = envelope.id
+    if _FORMAT_1_ID.fullmatch(id) or (id != envelope.trace and trace_of(id) == envelope.trace):
+        return ""
+    return blake2b(envelope.body, digest_size=8).hexdigest()
+
+
+def qualified_id(id: str, fingerprint: str) -> str:
+    return f"{id} {fingerprint}" if fingerprint else id
+
+
+def trace_of(id: str) -> str:
+    return derived[1] if (derived := _DERIVED_ID.fullmatch(id)) else id
 
 
 def derived_id(parent: str, trace: str, position: int, pipe: str) -> str:

@@ -10,6 +10,8 @@ JOURNAL = "history"
 KEEP_SECONDS = 7 * 24 * 3600
 KEEP_BYTES = 32 * MIB
 ERROR_CHARACTERS = 300
+GAPS_JOURNAL = "history_gaps"
+"""An entry maps pipes to the time of their latest hop that a runner could not record."""
 
 
 class Ending(StrEnum):
@@ -33,6 +35,8 @@ class Step(Struct, array_like=True, omit_defaults=True, gc=False):
     original: str | None = None
     ending: Ending = Ending.DONE
     error: str = ""
+    fingerprint: str = ""
+    """Its body's, if the ids of its outputs follow from that too."""
 
 
 class StepBatch(Struct, array_like=True, gc=False):

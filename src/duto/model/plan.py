@@ -63,6 +63,11 @@ class Traits(Struct, frozen=True):
     max_body_bytes: int
     default_format: str | None
 
+    @property
+    def is_store(self) -> bool:
+        """Otherwise a plain queue, to which any program may write."""
+        return "join" in self.features
+
     def body_limit(self, options: PipeOptions) -> int:
         return MAX_BLOB_BYTES if options.blobs else self.max_body_bytes
 
@@ -112,6 +117,13 @@ class Plan(Struct, kw_only=True):
 
     def url_of(self, pipe: str) -> str:
         return self.pipes[pipe].url or self.url
+
+    def output_url(self, spec: FilterSpec) -> str:
+        """The one broker of all its outputs. For a sink, that of its input."""
+        return self.url_of(spec.to[0] if spec.to else spec.pipe)
+
+    def reads_store(self, spec: FilterSpec) -> bool:
+        return self.traits[self.url_of(spec.pipe)].is_store
 
 
 class RunOptions(Struct):

@@ -9,9 +9,9 @@ from duto.model.plan import FilterSpec
 from duto.model.records import Death, Delivery, PutBack
 
 MAX_BACKOFF_SECONDS = 300
-MAX_LONE_STRIKES = 10
+MAX_STRIKES = 10
 ISOLATING_STRIKES = 3
-"""From here on a message has its filter to itself, so that others are not struck with it."""
+"""From here on a claim has its filter to itself, so that no others are struck with it."""
 
 _jitter = random.SystemRandom().uniform  # Users' code may seed the shared generator.
 
@@ -20,8 +20,8 @@ class Verdict(IntEnum):
     RETRY = 0
     REJECT = 1
     DEFER = 2
-    RUN_ALONE = 3
-    """It shared a call or a worker that failed, and the culprit is unknown."""
+    CULPRIT_UNKNOWN = 3
+    """It shared a call or a worker that failed."""
 
 
 class Failure(Struct, array_like=True):
@@ -37,7 +37,7 @@ def after_failure(spec: FilterSpec, delivery: Delivery, failure: Failure) -> Put
     delivery.strikes = 0
     if failure.verdict is Verdict.DEFER:
         return PutBack(delivery, failure.delay)
-    if failure.verdict is Verdict.RUN_ALONE:
+    if failure.verdict is Verdict.CULPRIT_UNKNOWN:
         delivery.alone = True
         return PutBack(delivery)
     delivery.attempts += 1
@@ -56,11 +56,11 @@ def expired(delivery: Delivery, now: float) -> Death | None:
 
 
 def unfit_to_run(delivery: Delivery, now: float) -> Death | None:
-    # The first strike was earned in company.
-    if delivery.strikes > MAX_LONE_STRIKES:
+    # The first strikes were shared with other messages, and the later ones were not.
+    if delivery.strikes > MAX_STRIKES:
         return Death(
             delivery,
-            f"{MAX_LONE_STRIKES} runners in a row died while they held this message. "
+            f"{MAX_STRIKES} runners in a row died while they held this message. "
             "It may be what kills them, for instance by exhausting the memory",
         )
     return expired(delivery, now)

@@ -5,12 +5,15 @@ on overshoot comes from `startable`, which trusts no estimate.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
 
-from duto.model.envelope import MIB
-from duto.model.plan import Plan
+from duto.model.envelope import MIB, Outgoing
+from duto.model.plan import FilterSpec, Plan
+from duto.model.records import Delivery
 from duto.model.topology import Topology
-from duto.runner.scheduler import FilterScheduler, Room
+from duto.runner.headroom import Growth
+from duto.runner.rounds import MAX_CLAIM, RoundBuilder
 
 LEAST_FAN_OUT = 0.01
 OVERDRAFT_BYTES = MIB
@@ -18,65 +21,107 @@ OVERDRAFT_BYTES = MIB
 is full of that filter's input could never be emptied."""
 
 
-class BackPressure:
-    def __init__(self, plan: Plan, schedulers: Mapping[str, FilterScheduler]) -> None:
-        topology = Topology(plan.filters)
-        self.guards = topology.guarded_outputs(plan.pipes)
-        self.runners: dict[str, int] = {}
-        """How many live runners serve each filter, by its pipe. They share the room."""
-        self._schedulers = schedulers
-        self._feeders = {pipe: topology.feeders(pipe) for pipe in plan.pipes}
+class Room(NamedTuple):
+    messages: float
+    pipe: str | None = None
+    """The one whose capacity decides it, if any does."""
 
-    def claimable(self, scheduler: FilterScheduler) -> Room:
-        least = Room(max(0, self._affordable(scheduler) - scheduler.held))
-        for pipe in self.guards[scheduler.spec.pipe]:
+
+class Producer(Protocol):
+    def expected_outputs(self, pipe: str) -> float: ...
+    def reserved_places(self, pipe: str) -> int: ...
+
+
+class BackPressure:
+    """For one filter. `producers` are all the runner's filters, which share the room."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        spec: FilterSpec,
+        destination: RoundBuilder,
+        is_destination_down: Callable[[], bool],
+        producers: Mapping[str, Producer],
+    ) -> None:
+        self._spec = spec
+        self._destination = destination
+        self._is_destination_down = is_destination_down
+        self._producers = producers
+        self._capacities = Topology(plan.filters).guarded_outputs(plan.pipes)[spec.pipe]
+        self._fan_out: dict[str, float] = {}
+        is_one_broker = plan.output_url(spec) == plan.url_of(spec.pipe)
+        self._growth = Growth(spec.to, removes_input=is_one_broker)
+        self._runners = 1
+        destination.watch_outputs(spec.to, self._capacities)
+
+    @property
+    def has_capacities(self) -> bool:
+        return bool(self._capacities)
+
+    def share_among(self, runners: int) -> None:
+        self._runners = max(1, runners)
+
+    def fan_out(self, pipe: str) -> float:
+        """Recent outputs per input."""
+        return self._fan_out.get(pipe, 1.0 if pipe in self._spec.to else 0.0)
+
+    def observe(
+        self, done: list[Delivery], outputs: list[Outgoing], sent: Mapping[str, int]
+    ) -> None:
+        for pipe in self._spec.to:
+            ratio = sent.get(pipe, 0) / len(done)
+            before = self._fan_out.get(pipe, ratio)
+            self._fan_out[pipe] = before + (ratio - before) * min(1.0, len(done) / 20)
+        if self._spec.to and self._destination.free_bytes < math.inf:
+            self._growth.observe(done, outputs)
+
+    def claimable(self, held: int) -> Room:
+        forwarding = self._destination.forwarding(self._spec.pipe)
+        is_behind = forwarding > MAX_CLAIM or (forwarding and self._is_destination_down())
+        if is_behind or self._destination.is_overflowing:
+            return Room(0)
+        least = Room(max(0, self._affordable() - held))
+        for pipe in self._capacities:
             # Messages already claimed will want their part of it.
-            wanted = sum(local.held * local.recorder.fan_out[pipe] for local in self._local(pipe))
-            share = self._share(scheduler, pipe) - wanted
-            fan_out = max(scheduler.recorder.fan_out[pipe], LEAST_FAN_OUT)
+            wanted = sum(producer.expected_outputs(pipe) for producer in self._producers.values())
+            share = self._share(pipe) - wanted
+            fan_out = max(self.fan_out(pipe), LEAST_FAN_OUT)
             room = math.ceil(share / fan_out - 1e-6) if share > 0 else 0
             if room < least.messages:
                 least = Room(room, pipe)
         return least
 
-    def startable(self, scheduler: FilterScheduler) -> Room:
+    def startable(self, running: int) -> Room:
         """The most to hand a worker at once. While it is not 0, any one call may start."""
-        affordable, guards = self._affordable(scheduler), self.guards[scheduler.spec.pipe]
-        if affordable == math.inf and not guards:
+        affordable = self._affordable()
+        if affordable == math.inf and not self._capacities:
             return Room(math.inf)
         # Outputs that wait for a round are not counted yet.
-        if not affordable or scheduler.recorder.destination.overflow:
+        if not affordable or self._destination.is_overflowing:
             return Room(0)
-        least = Room(max(1, affordable - scheduler.running))
-        for pipe in guards:
-            if (share := self._share(scheduler, pipe)) <= 0:
+        least = Room(max(1, affordable - running))
+        for pipe in self._capacities:
+            if (share := self._share(pipe)) <= 0:
                 return Room(0, pipe)
-            # Each message under way keeps one place.
-            room = max(1, int(share) - sum(local.running for local in self._local(pipe)))
+            reserved = sum(producer.reserved_places(pipe) for producer in self._producers.values())
+            room = max(1, int(share) - reserved)
             if room < least.messages:
                 least = Room(room, pipe)
         return least
 
-    def _share(self, scheduler: FilterScheduler, pipe: str) -> float:
-        return scheduler.recorder.destination.room(pipe) / self.runners.get(scheduler.spec.pipe, 1)
+    def _share(self, pipe: str) -> float:
+        return (self._capacities[pipe] - self._destination.load(pipe)) / self._runners
 
-    def _local(self, pipe: str) -> list[FilterScheduler]:
-        return [self._schedulers[f.pipe] for f in self._feeders[pipe] if f.pipe in self._schedulers]
-
-    def _affordable(self, scheduler: FilterScheduler) -> float:
+    def _affordable(self) -> float:
         """How many inputs the broker has the space to take the outputs of."""
-        committer, growth = scheduler.recorder.destination, scheduler.recorder.growth
-        free = committer.headroom.free
-        if free == math.inf or not scheduler.spec.to:
+        free, growth = self._destination.free_bytes, self._growth
+        if free == math.inf or not self._spec.to:
             return math.inf
         if not growth.is_known:
             return math.inf if free > 0 else 1
         if not (each := growth.bytes_each):
             return math.inf
         if free <= 0:
-            free = (
-                0
-                if any(committer.load(pipe) > 0 for pipe in growth.main_pipes)
-                else OVERDRAFT_BYTES
-            )
-        return math.ceil(free / each / self.runners.get(scheduler.spec.pipe, 1))
+            has_outputs_left = any(self._destination.load(pipe) > 0 for pipe in growth.main_pipes)
+            free = 0 if has_outputs_left else OVERDRAFT_BYTES
+        return math.ceil(free / each / self._runners)

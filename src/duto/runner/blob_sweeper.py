@@ -1,7 +1,8 @@
 """Deleting blobs, in a thread of its own so that slow storage delays no commit."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
 from duto.blobs import blob_store_of
@@ -13,6 +14,8 @@ from duto.system import clock
 log = logging.getLogger("duto")
 
 SWEEP_SECONDS = 60.0
+MAX_UNDELETED = 10_000
+"""Past this many, blobs that slow storage has yet to delete are left for a sweep."""
 
 
 class BlobSweeper:
@@ -29,26 +32,39 @@ class BlobSweeper:
                 "be lost. Give a folder or an object store."
             )
         self._thread = ThreadPoolExecutor(1, "duto-blobs")
+        self._undeleted: deque[tuple[str, str]] = deque()
+        self._sweeping: Future[None] | None = None
+        self._has_warned = False
         self._swept_at = clock.now()
 
     def keeps(self, pipe: str) -> bool:
         return pipe in self._blob_stores
 
     def delete(self, pipe: str, names: list[str]) -> None:
-        if names:
-            self._thread.submit(self._blob_stores[pipe].delete, names)
+        room = MAX_UNDELETED - len(self._undeleted)
+        for name in names[:room]:
+            self._undeleted.append((pipe, name))
+            self._thread.submit(self._delete_oldest)
+        if len(names) > room and not self._has_warned:
+            self._has_warned = True
+            log.warning("The blobs of %r are deleted too slowly. Sweeps will take the rest.", pipe)
 
     def sweep_if_due(self, now: float) -> None:
-        if now - self._swept_at > SWEEP_SECONDS:
+        is_under_way = self._sweeping is not None and not self._sweeping.done()
+        if now - self._swept_at > SWEEP_SECONDS and not is_under_way:
             self.sweep()
 
     def sweep(self) -> None:
         self._swept_at = clock.now()
         for pipe in self._blob_stores:
-            self._thread.submit(self._sweep, pipe)
+            self._sweeping = self._thread.submit(self._sweep, pipe)
 
     def close(self) -> None:
         self._thread.shutdown()
+
+    def _delete_oldest(self) -> None:
+        pipe, name = self._undeleted.popleft()
+        self._blob_stores[pipe].delete([name])
 
     def _sweep(self, pipe: str) -> None:
         try:

@@ -6,7 +6,6 @@ import random
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,9 +14,8 @@ from duto.brokers.interface import Queue
 from duto.brokers.waiting import wait_for_change
 from duto.errors import BrokerUnavailable
 from duto.model.text import duration
-from duto.runner.event_loop import EventLoop
+from duto.runner.event_loop import EventLoop, Wakeup
 from duto.system import clock
-from duto.system.channel import socket_pair
 
 log = logging.getLogger("duto")
 T = TypeVar("T")
@@ -27,16 +25,16 @@ REMINDER_SECONDS = 60.0
 
 
 class BrokerThread:
-    def __init__(self, url: str, loop: EventLoop, on_hint: Callable[[], None]) -> None:
-        self.broker = open_broker(url)
+    def __init__(self, url: str, loop: EventLoop) -> None:
+        self._broker = open_broker(url)
         self.name = redact(url)
+        self.poll_seconds = self._broker.poll_seconds
         self.is_down = False
+        self.has_news = False
+        """Another client may have added work since `clear_news`."""
         self._loop = loop
-        self._on_hint = on_hint
         self._jobs: deque[Any] = deque()
-        self._bell, self._ringer = socket_pair()
-        self._bell.setblocking(False)
-        self._ringer.setblocking(False)
+        self._wakeup = Wakeup()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="duto-broker", daemon=True)
         self._thread.start()
@@ -44,17 +42,18 @@ class BrokerThread:
     def call(self, job: Callable[[Queue], T], then: Callable[[T], None]) -> None:
         """Run a job, again and again through any outage, and hand its result to the loop."""
         self._jobs.append((job, then))
-        self._ring()
+        self._wakeup.set()
 
     def close(self) -> None:
         self._closing.set()
-        self._ring()
+        self._wakeup.set()
         self._thread.join(0.5)
-        self._ringer.close()
 
-    def _ring(self) -> None:
-        with suppress(OSError):  # Already ringing, or closed.
-            self._ringer.send(b"!")
+    def clear_news(self) -> None:
+        self.has_news = False
+
+    def _note_news(self) -> None:
+        self.has_news = True
 
     def _serve(self) -> None:
         changed_at = -math.inf
@@ -63,23 +62,22 @@ class BrokerThread:
                 if self._jobs:
                     self._persist(*self._jobs.popleft())
                     continue
-                if self.broker.changed():
+                if self._broker.changed():
                     changed_at = clock.now()
-                    self._loop.post(self._on_hint)
-                wait_for_change(self.broker, changed_at, math.inf, self._bell)
-                with suppress(BlockingIOError):
-                    self._bell.recv(4096)
+                    self._loop.post(self._note_news)
+                wait_for_change(self._broker, changed_at, math.inf, self._wakeup.reader)
+                self._wakeup.clear()
         except BaseException as error:
             self._loop.post(partial(_raise, error))
         finally:
-            self.broker.close()
-            self._bell.close()
+            self._broker.close()
+            self._wakeup.close()
 
     def _persist(self, job: Callable[[Queue], T], then: Callable[[T], None]) -> None:
         began, said_at, pause = clock.now(), 0.0, 0.05
         while True:
             try:
-                result = job(self.broker)
+                result = job(self._broker)
                 break
             except BrokerUnavailable as error:
                 if not self.is_down or clock.now() - said_at > REMINDER_SECONDS:

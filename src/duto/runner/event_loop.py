@@ -1,6 +1,7 @@
 """The runner's event loop, which other threads and signal handlers can post to."""
 
 import selectors
+import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,13 +9,43 @@ from contextlib import suppress
 from duto.system.channel import socket_pair
 
 
+class Wakeup:
+    """A flag that a selector can wait for, and that any thread or signal handler may set."""
+
+    def __init__(self) -> None:
+        self.reader, self._writer = socket_pair()
+        self.reader.setblocking(False)
+        self._writer.setblocking(False)
+
+    def set(self) -> None:
+        with suppress(OSError):  # Already set, or closed.
+            self._writer.send(b"!")
+
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            self.reader.recv(4096)
+
+    def close(self) -> None:
+        self._writer.close()
+        self.reader.close()
+
+
 class EventLoop:
     def __init__(self) -> None:
-        self.selector = selectors.DefaultSelector()
+        self._selector = selectors.DefaultSelector()
         self._posted: deque[Callable[[], None]] = deque()
-        self._bell, self._ringer = socket_pair()
-        self._ringer.setblocking(False)
-        self.selector.register(self._bell, selectors.EVENT_READ, self._open)
+        self._wakeup = Wakeup()
+        self.watch(self._wakeup.reader, self._run_posted)
+
+    def watch(self, source: socket.socket, handler: Callable[[], None]) -> None:
+        self._selector.register(source, selectors.EVENT_READ, handler)
+
+    def watch_writes(self, source: socket.socket, is_wanted: bool) -> None:
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if is_wanted else 0)
+        self._selector.modify(source, events, self._selector.get_key(source).data)
+
+    def unwatch(self, source: socket.socket) -> None:
+        self._selector.unregister(source)
 
     def post(self, action: Callable[[], None]) -> None:
         """Have the loop's thread call this."""
@@ -22,19 +53,17 @@ class EventLoop:
         self.wake()
 
     def wake(self) -> None:
-        with suppress(OSError):  # Already ringing, or closed.
-            self._ringer.send(b"!")
+        self._wakeup.set()
 
     def wait(self, seconds: float) -> list[Callable[[], None]]:
         """The handlers of the sockets that are ready."""
-        return [key.data for key, _ in self.selector.select(seconds)]
+        return [key.data for key, _ in self._selector.select(seconds)]
 
     def close(self) -> None:
-        self.selector.close()
-        self._bell.close()
-        self._ringer.close()
+        self._selector.close()
+        self._wakeup.close()
 
-    def _open(self) -> None:
-        self._bell.recv(4096)
+    def _run_posted(self) -> None:
+        self._wakeup.clear()
         while self._posted:
             self._posted.popleft()()

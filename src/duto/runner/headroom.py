@@ -19,16 +19,20 @@ class Headroom:
     """A broker's free bytes: its last word on them, less the results gathered since."""
 
     def __init__(self) -> None:
-        self.gathered = 0
-        """The bytes of all results so far."""
-        self.committed = 0
-        """How many of those the broker has."""
+        self._spent = self._committed = 0
         self._limit = self._measured = math.inf
         self._measured_at = self._warned_at = -math.inf
 
     @property
     def free(self) -> float:
-        return self._limit - self.gathered
+        return self._limit - self._spent
+
+    def spend(self, size: int) -> None:
+        self._spent += size
+
+    def confirm(self, size: int) -> None:
+        """The broker now has this many more of the bytes that were spent."""
+        self._committed += size
 
     def measure_if_due(self, broker: Queue) -> None:
         """On the broker's thread, before a commit."""
@@ -38,7 +42,7 @@ class Headroom:
             return
         space = broker.space()
         self._measured, self._measured_at = space.free_bytes, now
-        self._limit = self.committed + space.free_bytes
+        self._limit = self._committed + space.free_bytes
         if space.shortage and now - self._warned_at > REMINDER_SECONDS:
             self._warned_at = now
             log.warning("%s", space.shortage)

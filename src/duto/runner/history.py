@@ -1,12 +1,63 @@
-"""Noting one filter's hops for `duto trace`, in the commits that make them."""
+"""Noting hops for `duto trace`, and keeping the notes until a round takes them."""
 
-from duto.brokers.interface import Store
-from duto.model.envelope import Outgoing
+from collections import deque
+from collections.abc import Callable
+
+from duto.model import history
+from duto.model.envelope import MIB, Outgoing, as_array, fingerprint, pack
 from duto.model.history import ERROR_CHARACTERS, Ending, Step, StepBatch
 from duto.model.plan import FilterSpec
-from duto.model.records import Delivery
-from duto.runner.committer import Committer
+from duto.model.records import Delivery, Entry
 from duto.worker.protocol import Outcome
+
+MAX_UNWRITTEN_BYTES = 16 * MIB
+"""Filters on other brokers carry on while the store is down. Past this, their oldest steps go."""
+
+
+class HistoryWriter:
+    """For one filter."""
+
+    def __init__(
+        self,
+        spec: FilterSpec,
+        write: Callable[[StepBatch], None],
+        broker_time: Callable[[], float],
+        *,
+        reads_store: bool,
+    ) -> None:
+        self._spec = spec
+        self._write = write
+        self._broker_time = broker_time
+        self._reads_store = reads_store
+
+    def done(self, deliveries: list[Delivery], outcomes: list[Outcome]) -> None:
+        steps = [
+            Step(
+                (envelope := delivery.envelope).id,
+                envelope.sent_at,
+                outcome.took,
+                _pipes(outcome.outputs),
+                delivery.attempts + 1,
+                envelope.dedupe,
+                envelope.original,
+            )
+            for delivery, outcome in zip(deliveries, outcomes, strict=True)
+        ]
+        self._note(deliveries, steps)
+
+    def unfinished(
+        self, delivery: Delivery, attempt: int, took: float, ending: Ending, error: str
+    ) -> None:
+        envelope = delivery.envelope
+        details = envelope.dedupe, envelope.original, ending, error[:ERROR_CHARACTERS]
+        self._note([delivery], [Step(envelope.id, envelope.sent_at, took, [], attempt, *details)])
+
+    def _note(self, deliveries: list[Delivery], steps: list[Step]) -> None:
+        if not self._reads_store:
+            for delivery, step in zip(deliveries, steps, strict=True):
+                step.fingerprint = fingerprint(delivery.envelope)
+        spec, now = self._spec, self._broker_time()
+        self._write(StepBatch(spec.pipe, spec.name, now, spec.is_serial, bool(spec.to), steps))
 
 
 def _pipes(outputs: list[Outgoing]) -> list[str]:
@@ -15,39 +66,42 @@ def _pipes(outputs: list[Outgoing]) -> list[str]:
     return [output.pipe for output in outputs if output.envelope.original is None]
 
 
-class HistoryWriter:
-    def __init__(self, spec: FilterSpec, home: Committer) -> None:
-        self._spec = spec
-        self._home = home
-        self._is_kept = isinstance(home.thread.broker, Store)
+class UnwrittenHistory:
+    """What is lost leaves a gap on record, so that a trace need not guess."""
 
-    def done(self, deliveries: list[Delivery], outcomes: list[Outcome]) -> None:
-        if self._is_kept:
-            self._note(
-                [
-                    Step(
-                        (envelope := delivery.envelope).id,
-                        envelope.sent_at,
-                        outcome.took,
-                        _pipes(outcome.outputs),
-                        delivery.attempts + 1,
-                        envelope.dedupe,
-                        envelope.original,
-                    )
-                    for delivery, outcome in zip(deliveries, outcomes, strict=True)
-                ]
-            )
+    def __init__(self) -> None:
+        self._batches: deque[tuple[str, float, bytes]] = deque()
+        self._size = 0
+        self._gaps: dict[str, float] = {}
+        self._gaps_if_refused: dict[str, float] = {}
 
-    def unfinished(
-        self, delivery: Delivery, attempt: int, took: float, ending: Ending, error: str
-    ) -> None:
-        if self._is_kept:
-            envelope = delivery.envelope
-            details = envelope.dedupe, envelope.original, ending, error[:ERROR_CHARACTERS]
-            self._note([Step(envelope.id, envelope.sent_at, took, [], attempt, *details)])
+    def __bool__(self) -> bool:
+        return bool(self._batches or self._gaps)
 
-    def _note(self, steps: list[Step]) -> None:
-        spec, home = self._spec, self._home
-        home.history.append(
-            StepBatch(spec.pipe, spec.name, home.clock(), spec.is_serial, bool(spec.to), steps)
-        )
+    def add(self, batch: StepBatch) -> None:
+        self._batches.append((batch.pipe, batch.ended_at, packed := pack(batch)))
+        self._size += len(packed)
+        while self._size > MAX_UNWRITTEN_BYTES and len(self._batches) > 1:
+            self._drop_oldest()
+
+    def take_entries(self) -> list[Entry]:
+        entries = []
+        if self._batches:
+            data = as_array(len(self._batches), b"".join([packed for *_, packed in self._batches]))
+            entries.append(Entry(history.JOURNAL, data, history.KEEP_SECONDS, history.KEEP_BYTES))
+        if self._gaps:
+            entries.append(Entry(history.GAPS_JOURNAL, pack(self._gaps), history.KEEP_SECONDS, MIB))
+        self._gaps_if_refused = self._gaps | {pipe: at for pipe, at, _ in self._batches}
+        self._batches, self._size, self._gaps = deque(), 0, {}
+        return entries
+
+    def discard(self) -> None:
+        """The entries last taken were refused, and the steps since then go with them."""
+        self._gaps = self._gaps_if_refused | self._gaps
+        while self._batches:
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        pipe, ended_at, packed = self._batches.popleft()
+        self._gaps[pipe] = ended_at
+        self._size -= len(packed)

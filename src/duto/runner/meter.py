@@ -1,6 +1,8 @@
 """Gathering one filter's measurements between samples."""
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from duto.constraint.samples import Activity, FilterSample, bucket
 from duto.model.plan import FilterSpec
@@ -11,6 +13,15 @@ from duto.worker.protocol import Outcome
 TIMINGS_PER_CHUNK = 16
 
 
+class Slots(NamedTuple):
+    """What a filter's workers are doing, with a slot for each call that they can make at once."""
+
+    busy: int = 0
+    idle: int = 0
+    idle_because: Activity = Activity.STARVED
+    full_pipe: str | None = None
+
+
 class Meter:
     def __init__(self, spec: FilterSpec) -> None:
         self._spec = spec
@@ -18,10 +29,25 @@ class Meter:
         self._reset()
 
     def _reset(self) -> None:
-        self.sample = FilterSample()
-        self.time = dict.fromkeys(Activity, 0.0)
-        self.outputs: Counter[str] = Counter()
+        self._sample = FilterSample()
+        self._time = dict.fromkeys(Activity, 0.0)
+        self._outputs: Counter[str] = Counter()
         self._took: Counter[int] = Counter()
+
+    def count_claimed(self, count: int, waited: float) -> None:
+        self._sample.claimed += count
+        self._sample.waited += max(0.0, waited)
+
+    def count_consumed(self, count: int, gave: int, sent: Mapping[str, int]) -> None:
+        self._sample.consumed += count
+        self._sample.gave += gave
+        self._outputs.update(sent)
+
+    def pass_time(self, seconds: float, slots: Slots) -> None:
+        self._time[Activity.BUSY] += slots.busy * seconds
+        self._time[slots.idle_because] += slots.idle * seconds
+        if slots.idle_because is Activity.BLOCKED:
+            self._sample.full_pipe = slots.full_pipe
 
     def time_calls(self, outcomes: list[Outcome]) -> float:
         """Record how long calls took, and give the seconds for which they held their slot."""
@@ -31,16 +57,16 @@ class Meter:
         stride = len(took) // TIMINGS_PER_CHUNK + 1
         for seconds in took[::stride]:
             self._took[bucket(seconds)] += stride
-        self.sample.service += (held := sum(took))
+        self._sample.service += (held := sum(took))
         return held
 
     def move_to_broker(self, seconds: float) -> None:
         """Time that looked busy, but went on carrying a chunk to its worker and back."""
-        self.time[Activity.BUSY] -= seconds
-        self.time[Activity.BROKER] += seconds
+        self._time[Activity.BUSY] -= seconds
+        self._time[Activity.BROKER] += seconds
 
     def take(self, depth: Depth, usage: Usage) -> FilterSample:
-        sample, time = self.sample, self.time
+        sample, time = self._sample, self._time
         # Only the pipe's depth can tell why claims came up short.
         if depth.ready and self._spec.rate is not None:
             time[Activity.RATE] += time.pop(Activity.STARVED) + time.pop(Activity.BROKER)
@@ -51,7 +77,7 @@ class Meter:
             time[Activity.BROKER] += time.pop(Activity.STARVED)
         self._ready_before = depth.ready
         sample.time = {activity: seconds for activity, seconds in time.items() if seconds > 0}
-        sample.outputs, sample.took = dict(self.outputs), dict(self._took)
+        sample.outputs, sample.took = dict(self._outputs), dict(self._took)
         sample.cpu, sample.cpu_wait, sample.worker_bytes = usage
         sample.backlog = depth.ready or min(depth.held, 1)
         sample.in_flight = depth.in_flight

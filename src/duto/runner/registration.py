@@ -24,7 +24,7 @@ class Fleet(NamedTuple):
         return {pipe for runner in self.runners for pipe in runner.workers}
 
 
-def look_around(broker: Queue) -> Fleet:
+def read_fleet(broker: Queue) -> Fleet:
     catalog = Catalog(broker)
     return Fleet(catalog.paused, catalog.scaled, live_runners(broker))
 
@@ -32,7 +32,7 @@ def look_around(broker: Queue) -> Fleet:
 def register(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> None:
     """After the runner's own note is up, so that of two rivals at least one sees the other."""
     here = [spec for spec in served if plan.url_of(spec.pipe) == url]
-    fleet = look_around(broker)
+    fleet = read_fleet(broker)
     for runner in fleet.runners:
         for spec in here:
             if runner.pipeline != plan.name and spec.pipe in runner.workers:

@@ -1,46 +1,43 @@
-"""A run from start to end: one loop that ties brokers, schedulers and workers together."""
+"""A run from start to end: one loop that ties brokers and filters together."""
 
 import logging
 import math
 import os
 import socket
-import sys
-from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
 
-from duto.brokers.interface import Store
 from duto.constraint.samples import BACKLOG_LIMIT, Sample
 from duto.control.catalog import RunnerNote
 from duto.control.upgrading import Obstacle, upgrade
-from duto.loading import import_path
-from duto.model.plan import FilterSpec, Plan, RunOptions
-from duto.model.records import Depth
+from duto.model.envelope import new_id
+from duto.model.plan import Plan, RunOptions
+from duto.model.records import Depth, Lease
 from duto.model.text import counted
 from duto.model.topology import Topology
-from duto.runner.backpressure import BackPressure
 from duto.runner.blob_sweeper import BlobSweeper
+from duto.runner.broker_thread import BrokerThread
 from duto.runner.committer import Committer
 from duto.runner.drain import Drain
 from duto.runner.event_loop import EventLoop
-from duto.runner.meter import Meter
+from duto.runner.pool import WorkerPool
 from duto.runner.preflight import check_brokers, check_options
-from duto.runner.recorder import OutcomeRecorder
-from duto.runner.registration import Fleet, look_around, register
+from duto.runner.registration import Fleet, read_fleet, register
+from duto.runner.running_filter import RunningFilter
 from duto.runner.scaling import Scaling
 from duto.runner.scheduler import FilterScheduler
 from duto.system import clock
-from duto.worker.protocol import Assignment
 
 log = logging.getLogger("duto")
 
 SUPERVISE_SECONDS = 0.025
 IDLE_SECONDS = 0.25
-SURVEY_SECONDS = 0.5
-DRAIN_SURVEY_SECONDS = 0.05
+COUNT_SECONDS = 0.5
+FLEET_SECONDS = 0.5
+DRAIN_COUNT_SECONDS = 0.05
 UPGRADE_RETRY_SECONDS = 0.5
 HAND_BACK_SECONDS = 3.0
 """How long the last commit waits for a broker that does not answer, once the grace is over."""
@@ -65,17 +62,19 @@ class Runner:
             if spec.name in options.only or not options.only
         ]
         self._sweeper = BlobSweeper(plan, {pipe for s in self._specs for pipe in (s.pipe, *s.to)})
+        self._own_urls = dict.fromkeys([plan.url, *(plan.url_of(s.pipe) for s in self._specs)])
+        """A store that it only feeds or watches is another pipeline's to upgrade, and a runner's
+        lease there would stand in the way of that."""
         self._loop = EventLoop()
+        self._threads: dict[str, BrokerThread] = {}
         self._committers: dict[str, Committer] = {}
-        self._schedulers: dict[str, FilterScheduler] = {}
-        self._back_pressure = BackPressure(plan, self._schedulers)
+        self._filters: dict[str, RunningFilter] = {}
+        self._pools: dict[str, WorkerPool] = {}
         self._fleet = Fleet(set(), {}, [])
         self._stop_requests = 0
-        self._is_drained = False
-        self._has_leases = False
-        self._is_looking_around = False
-        self._is_surveying = False
-        self._turned_at = self._supervised_at = self._surveyed_at = clock.now()
+        self._has_leases = self._is_open = self._is_drained = False
+        self._is_reading_fleet = self._is_counting = False
+        self._turned_at = self._supervised_at = self._counted_at = clock.now()
 
     def request_stop(self) -> None:
         """Safe in any thread or signal handler. The second request does not wait for calls."""
@@ -84,86 +83,68 @@ class Runner:
 
     def run(self, on_start: Callable[[], None] = lambda: None) -> Result:
         on_start = cache(on_start)  # Only once.
+        is_orderly = False
         try:
             self._assemble()
             if self._start(on_wait=on_start):
                 on_start()
                 self._serve()
+            is_orderly = True
         finally:
             try:
-                self._wind_down()
+                self._wind_down(is_orderly)
             finally:
                 self._close()
-        dead = [pipe for pipe in self._schedulers if self._depth(pipe).dead]
+        dead = [pipe for pipe in self._filters if self._depth(pipe).dead]
         return Result(self._is_drained, dead, list(self._scaling.samples))
 
-    def _committer(self, url: str) -> Committer:
-        if url not in self._committers:
-            # A store that it only feeds or watches is another pipeline's to upgrade, and a runner's
-            # lease there would stand in the way of that.
-            is_own = url in (self._plan.url, *(self._plan.url_of(s.pipe) for s in self._specs))
-            self._committers[url] = Committer(url, self._options.lease, self._loop, is_own)
-        return self._committers[url]
-
     def _assemble(self) -> None:
-        self._home = self._committer(self._plan.url)
-        for pipe in self._plan.pipes:
-            if self._is_concerned_with(pipe):
-                self._committer(self._plan.url_of(pipe))
+        plan, options = self._plan, self._options
+        own_pipes = [pipe for spec in self._specs for pipe in (spec.pipe, *spec.to)]
+        pipes = plan.pipes if options.drain else own_pipes
+        for url in dict.fromkeys([plan.url, *map(plan.url_of, pipes)]):
+            self._threads[url] = BrokerThread(url, self._loop)
+            lease = Lease(new_id(), options.lease, is_runner=url in self._own_urls)
+            self._committers[url] = Committer(self._threads[url], lease)
+        schedulers: dict[str, FilterScheduler] = {}
+        shared = self._committers, schedulers, self._loop, self._sweeper
         for spec in self._specs:
-            self._schedulers[spec.pipe] = self._scheduler(spec)
-        self._scaling = Scaling(self._plan, self._schedulers, self._home, self._options.workers)
-
-    def _is_concerned_with(self, pipe: str) -> bool:
-        return self._options.drain or any(pipe in (spec.pipe, *spec.to) for spec in self._specs)
-
-    def _scheduler(self, spec: FilterSpec) -> FilterScheduler:
-        plan = self._plan
-        meter = Meter(spec)
-        recorder = OutcomeRecorder(plan, spec, self._committers, meter, self._sweeper)
-        recorder.destination.capacities |= self._back_pressure.guards[spec.pipe]
-        recorder.destination.fed.update(spec.to)
-        assignment = Assignment(plan, spec.name, import_path(), self._options.log_format)
-        scheduler = FilterScheduler(
-            spec, assignment, self._loop, recorder, meter, self._back_pressure
-        )
-        recorder.source.readers[spec.pipe] = scheduler
-        return scheduler
+            filter = RunningFilter(plan, spec, options.log_format, *shared)
+            self._filters[spec.pipe], self._pools[spec.pipe] = filter, filter.pool
+        self._scaling = Scaling(plan, self._filters, options.workers)
 
     def _start(self, on_wait: Callable[[], None]) -> bool:
         """Claim nothing until every broker answers and every filter has loaded."""
-        committers, schedulers = self._committers, self._schedulers.values()
-        answered: list[object] = []
-        self._home.thread.call(look_around, answered.append)
-        if not self._until(lambda: all(s.pool.has_started for s in schedulers) and bool(answered)):
+        pools, threads = self._pools.values(), self._threads
+        self._read_fleet()
+        if not self._until(
+            lambda: all(pool.has_started for pool in pools) and not self._is_reading_fleet
+        ):
             return False
         # Only now, so that a runner whose code is broken never locks the older ones out.
-        if not all(self._upgrade(c, on_wait) for c in committers.values() if c.lease.is_runner):
+        if not all(self._upgrade(threads[url], on_wait) for url in self._own_urls):
             return False
         self._has_leases = True
         self._update_notes()
-        if not self._until(lambda: all(committer.now for committer in committers.values())):
+        if not self._until(lambda: all(each.has_lease for each in self._committers.values())):
             return False
         registered: list[None] = []
-        for url, committer in committers.items():
-            committer.thread.call(
-                partial(register, self._plan, self._specs, url), registered.append
-            )
-        self._look_around()
-        if not self._until(
-            lambda: len(registered) == len(committers) and not self._is_looking_around
-        ):
+        for url, thread in threads.items():
+            thread.call(partial(register, self._plan, self._specs, url), registered.append)
+        self._read_fleet()
+        if not self._until(lambda: len(registered) == len(threads) and not self._is_reading_fleet):
             return False
-        for scheduler in schedulers:
-            scheduler.is_open = True
+        self._is_open = True
+        for filter in self._filters.values():
+            filter.open()
         self._loop.wake()
         self._announce()
         self._scaling.begin()
         return True
 
-    def _upgrade(self, committer: Committer, on_wait: Callable[[], None]) -> bool:
+    def _upgrade(self, thread: BrokerThread, on_wait: Callable[[], None]) -> bool:
         """Wait for older runners to go, and upgrade the store. False if stopped first."""
-        thread, has_said_why = committer.thread, False
+        has_said_why = False
         answers: list[Obstacle | None] = []
         while not self._stop_requests:
             thread.call(partial(upgrade, name=thread.name), answers.append)
@@ -181,101 +162,59 @@ class Runner:
 
     def _announce(self) -> None:
         names = ", ".join(spec.name for spec in self._specs)
-        log.info("Running %s on %s.", names, self._home.thread.name)
-        least = sum(scheduler.pool.target for scheduler in self._schedulers.values())
+        log.info("Running %s on %s.", names, self._threads[self._plan.url].name)
+        least = sum(pool.target for pool in self._pools.values())
         if self._options.workers is not None and least > self._options.workers:
             log.info("The filters need %s, which is over the budget.", counted(least, "worker"))
 
     def _serve(self) -> None:
-        has_snapshots = len(self._committers) == 1 and isinstance(self._home.thread.broker, Store)
-        drain = Drain(self._plan, set(self._schedulers), has_snapshots=has_snapshots)
-        sampled_at = self._surveyed_at = clock.now()
+        has_snapshots = len(self._threads) == 1 and self._plan.traits[self._plan.url].is_store
+        drain = Drain(self._plan, set(self._filters), has_snapshots=has_snapshots)
+        fleet_read_at = self._counted_at = clock.now()
         while not (self._stop_requests or self._is_drained):
             now = self._turn()
-            is_idle = not any(s.held or s.recorder.forwarding for s in self._schedulers.values())
-            may_be_over = self._options.drain and is_idle
-            if not self._is_surveying:
-                if now - self._surveyed_at > (
-                    DRAIN_SURVEY_SECONDS if may_be_over else SURVEY_SECONDS
-                ):
-                    self._begin_survey(now)
-            elif not any(committer.survey for committer in self._committers.values()):
-                self._is_surveying = False
-                self._scaling.step(now)
+            may_be_over = self._options.drain and all(f.is_idle for f in self._filters.values())
+            if not self._is_counting:
+                if now - self._counted_at > (DRAIN_COUNT_SECONDS if may_be_over else COUNT_SECONDS):
+                    self._count_pipes(now)
+            elif not any(committer.is_counting for committer in self._committers.values()):
+                self._is_counting = False
+                self._sample(now)
                 if self._options.drain:
                     depths = {pipe: self._depth(pipe) for pipe in self._plan.pipes}
-                    around = self._fleet
-                    is_over = drain.is_over(depths, around.served, around.paused, now)
-                    self._is_drained = is_over and is_idle
-            if now - sampled_at > SURVEY_SECONDS:
-                sampled_at = now
+                    is_over = drain.is_over(depths, self._fleet.served, self._fleet.paused, now)
+                    self._is_drained = is_over and may_be_over
+            if now - fleet_read_at > FLEET_SECONDS:
+                fleet_read_at = now
                 self._update_notes()
-                self._look_around()
+                self._read_fleet()
                 self._sweeper.sweep_if_due(now)
-        self._scaling.step(clock.now(), last=True)
+        self._sample(clock.now(), last=True)
         if self._is_drained:
             self._sweeper.sweep()
 
-    def _begin_survey(self, now: float) -> None:
-        self._is_surveying, self._surveyed_at = True, now
-        for pipe in self._plan.pipes if self._options.drain else self._schedulers:
-            options = self._plan.pipes[pipe]
-            limit = max(BACKLOG_LIMIT if pipe in self._schedulers else 1, options.capacity or 0)
-            self._committers[self._plan.url_of(pipe)].survey[pipe] = limit
-        for committer in self._committers.values():
-            committer.advance(now)
-
-    def _depth(self, pipe: str) -> Depth:
-        return self._committers[self._plan.url_of(pipe)].depths.get(pipe, Depth())
-
-    def _update_notes(self) -> None:
-        workers = {pipe: len(scheduler.pool.active) for pipe, scheduler in self._schedulers.items()}
-        note = RunnerNote(
-            self._scaling.id, self._plan.name, socket.gethostname(), os.getpid(), workers
-        )
-        for committer in self._committers.values():
-            committer.note = msgspec.json.encode(note) if committer.lease.is_runner else None
-
-    def _look_around(self) -> None:
-        def follow(fleet: Fleet) -> None:
-            self._is_looking_around, self._fleet = False, fleet
-            self._back_pressure.runners = Counter(p for r in fleet.runners for p in r.workers)
-            if not self._stop_requests and not self._is_drained and self._has_leases:
-                self._scaling.obey(fleet.scaled, fleet.paused)
-
-        if not self._is_looking_around:
-            self._is_looking_around = True
-            self._home.thread.call(look_around, follow)
-
     def _turn(self) -> float:
         """Wait for something to happen, and deal with it."""
-        schedulers = self._schedulers.values()
-        is_settled = all(
-            not s.held and len(s.pool.serving) == len(s.pool.workers) == s.pool.target
-            for s in schedulers
-        )
+        filters, pools = self._filters.values(), self._pools.values()
+        is_quiet = all(f.is_idle for f in filters) and all(pool.is_steady for pool in pools)
+        longest = IDLE_SECONDS if is_quiet and not self._options.drain else SUPERVISE_SECONDS
+        soonest = min((f.wake_at for f in filters if f.wake_at > self._turned_at), default=math.inf)
+        handlers = self._loop.wait(max(0.0, min(longest, soonest - clock.now())))
         now = clock.now()
-        soonest = min(
-            (s.wake_at for s in schedulers if s.wake_at > self._turned_at), default=math.inf
-        )
-        longest = IDLE_SECONDS if is_settled and not self._options.drain else SUPERVISE_SECONDS
-        handlers = self._loop.wait(max(0.0, min(longest, soonest - now)))
-        now = clock.now()
-        for scheduler in schedulers:
-            scheduler.pass_time(now - self._turned_at if scheduler.is_open else 0.0)
+        for filter in filters if self._is_open else ():
+            filter.pass_time(now - self._turned_at)
         self._turned_at = now
         for handle in handlers:
             handle()
         if now - self._supervised_at >= SUPERVISE_SECONDS:
             self._supervised_at = now
-            for scheduler in schedulers:
-                scheduler.pool.supervise(now)
+            for pool in pools:
+                pool.supervise(now)
         now = clock.now()
-        for scheduler in schedulers:
-            scheduler.dispatch(now)
-        if self._has_leases:
-            for committer in self._committers.values():
-                committer.advance(now)
+        for filter in filters:
+            filter.dispatch(now)
+        for committer in self._committers.values() if self._has_leases else ():
+            committer.advance(now)
         return now
 
     def _until(self, is_done: Callable[[], bool], *, stops: int = 1, by: float = math.inf) -> bool:
@@ -285,49 +224,86 @@ class Runner:
                 return False
         return True
 
-    def _wind_down(self) -> None:
-        schedulers, committers = self._schedulers.values(), self._committers.values()
-        for scheduler in schedulers:
-            scheduler.is_open, scheduler.pool.target = False, 0
-        is_orderly = sys.exception() is None
+    def _count_pipes(self, now: float) -> None:
+        self._is_counting, self._counted_at = True, now
+        limits: dict[str, dict[str, int]] = {url: {} for url in self._committers}
+        for pipe in self._plan.pipes if self._options.drain else self._filters:
+            least = BACKLOG_LIMIT if pipe in self._filters else 1
+            limits[self._plan.url_of(pipe)][pipe] = max(least, self._plan.pipes[pipe].capacity or 0)
+        for url, committer in self._committers.items():
+            committer.count(limits[url])
+
+    def _depth(self, pipe: str) -> Depth:
+        return self._committers[self._plan.url_of(pipe)].depth(pipe)
+
+    def _sample(self, now: float, *, last: bool = False) -> None:
+        home = self._committers[self._plan.url]
+        if entry := self._scaling.step(now, home.broker_time(), last=last):
+            home.rounds.add_entry(entry)
+
+    def _update_notes(self) -> None:
+        pools = self._pools.items()
+        note = RunnerNote(
+            self._scaling.id,
+            self._plan.name,
+            socket.gethostname(),
+            os.getpid(),
+            workers={pipe: len(pool.active) for pipe, pool in pools},
+            start_errors={pipe: pool.start_error for pipe, pool in pools if pool.start_error},
+        )
+        for url in self._own_urls:
+            self._committers[url].rounds.set_note(msgspec.json.encode(note))
+
+    def _read_fleet(self) -> None:
+        def follow(fleet: Fleet) -> None:
+            self._is_reading_fleet, self._fleet = False, fleet
+            for pipe, filter in self._filters.items():
+                filter.share_among(sum(pipe in runner.workers for runner in fleet.runners))
+            if not self._stop_requests and not self._is_drained and self._has_leases:
+                self._scaling.obey(fleet.scaled, fleet.paused)
+
+        if not self._is_reading_fleet:
+            self._is_reading_fleet = True
+            self._threads[self._plan.url].call(read_fleet, follow)
+
+    def _wind_down(self, is_orderly: bool) -> None:
+        pools = self._pools.values()
+        self._is_open = False
+        for filter in self._filters.values():
+            filter.close()
         by = clock.now() + (self._options.grace if is_orderly else 0)
-        if is_orderly and any(scheduler.held for scheduler in schedulers):
+        if is_orderly and not all(filter.is_idle for filter in self._filters.values()):
             log.info(
                 "Stopping: running calls have %g s to finish. Signal again to hand them back now.",
                 self._options.grace,
             )
-        self._until(
-            lambda: not any(w.tasks for s in schedulers for w in s.pool.workers), stops=2, by=by
-        )
-        for scheduler in schedulers:
-            scheduler.pool.dismiss(only_busy=is_orderly)
+        self._until(lambda: not any(pool.is_busy for pool in pools), stops=2, by=by)
+        for pool in pools:
+            pool.kill(only_busy=is_orderly)
         if self._has_leases and not self._hand_back(by):
-            names = ", ".join(
-                committer.thread.name for committer in committers if not committer.is_closed
-            )
+            silent = [url for url, each in self._committers.items() if not each.is_finished]
+            names = ", ".join(self._threads[url].name for url in silent)
             log.warning("%s did not answer. Held messages return when the lease ends.", names)
-        self._until(lambda: not any(scheduler.pool.workers for scheduler in schedulers), stops=2)
+        self._until(lambda: all(pool.is_empty for pool in pools), stops=2)
 
     def _hand_back(self, grace_ends: float) -> bool:
         committers = self._committers.values()
         began = clock.now()
-        while not all(committer.is_closed for committer in committers):
+        while not all(committer.is_finished for committer in committers):
             now = self._turn()
             patience = max(began + HAND_BACK_SECONDS, grace_ends if self._stop_requests < 2 else 0)
-            has_results = any(
-                committer.has_unsent or committer.is_committing for committer in committers
-            )
+            has_results = any(committer.has_uncommitted for committer in committers)
             if now > (patience if has_results else began + HAND_BACK_SECONDS):
                 return False
             if not has_results:
                 for committer in committers:
-                    committer.close()
+                    committer.finish()
         return True
 
     def _close(self) -> None:
-        for scheduler in self._schedulers.values():
-            scheduler.pool.dismiss()
-        for committer in self._committers.values():
-            committer.thread.close()
+        for pool in self._pools.values():
+            pool.kill()
+        for thread in self._threads.values():
+            thread.close()
         self._loop.close()
         self._sweeper.close()

@@ -1,23 +1,21 @@
-"""One filter in a runner: how much to claim for it, and which worker gets what."""
+"""One filter's claimed messages: how many to claim, which worker gets which, and which go back."""
 
 import math
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count
-from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from duto.constraint.samples import Activity, FilterSample
+from duto.constraint.samples import Activity
 from duto.model.plan import FilterSpec
-from duto.model.policy import ISOLATING_STRIKES, unfit_to_run
-from duto.model.records import CLAIM_BYTES, Claim, Delivery, Depth, Reply
-from duto.runner.committer import GATHER_SECONDS, MAX_CLAIM
-from duto.runner.event_loop import EventLoop
-from duto.runner.meter import Meter
-from duto.runner.pool import WorkerPool
-from duto.runner.process import Task, WorkerProcess
+from duto.model.policy import ISOLATING_STRIKES, Failure, Verdict, unfit_to_run
+from duto.model.records import CLAIM_BYTES, Claim, Delivery, Reply, most_suspects
+from duto.runner.backpressure import BackPressure
+from duto.runner.meter import Meter, Slots
 from duto.runner.recorder import OutcomeRecorder
-from duto.system import clock
-from duto.worker.protocol import Assignment, Chunk, Outcome
+from duto.runner.rounds import GATHER_SECONDS, MAX_CLAIM
+from duto.worker.protocol import Chunk, Outcome
 
 CHUNK_SECONDS = 0.05
 """How much work a serial worker is handed at once."""
@@ -28,284 +26,316 @@ STALE_SECONDS = 0.3
 """Messages that no worker has taken by now go back, for other runners."""
 
 
-class Room(NamedTuple):
-    messages: float
-    pipe: str | None = None
-    """The one whose capacity decides it, if any does."""
+class Worker(Protocol):
+    @property
+    def busy_slots(self) -> int: ...
+    @property
+    def free_slots(self) -> int: ...
+    @property
+    def calls_left(self) -> float: ...
+    def start(self, chunks: list[Chunk], now: float, *, exclusively: bool = False) -> None: ...
 
 
-class Limits(Protocol):
-    guards: dict[str, dict[str, int]]
+@dataclass(slots=True)
+class _Running:
+    """A chunk that a worker has."""
 
-    def claimable(self, scheduler: "FilterScheduler") -> Room: ...
-    def startable(self, scheduler: "FilterScheduler") -> Room: ...
+    unfinished: list[Delivery]
+    started_at: float
+    finished: int = 0
+    call_seconds: float = 0.0
+    is_held: bool = True
+    """False once the lease under which it was claimed is lost."""
 
 
 class FilterScheduler:
+    """It does no I/O and reads no clock."""
+
     def __init__(
-        self,
-        spec: FilterSpec,
-        assignment: Assignment,
-        loop: EventLoop,
-        recorder: OutcomeRecorder,
-        meter: Meter,
-        limits: Limits,
+        self, spec: FilterSpec, recorder: OutcomeRecorder, limits: BackPressure, meter: Meter
     ) -> None:
-        self.spec = spec
-        self.recorder = recorder
-        self.pool = WorkerPool(spec, assignment, loop, self)
-        self.is_open = False
-        self.is_paused = False
         self.held = 0
-        """Claimed messages with no outcome yet."""
-        self._meter = meter
+        """Claimed messages that are not settled yet."""
+        self.slots = Slots()
+        self._spec = spec
+        self._recorder = recorder
         self._limits = limits
+        self._meter = meter
+        self._is_open = self._is_paused = False
+        self._workers: Sequence[Worker] = ()
         self._waiting: deque[Delivery] = deque()
         self._waiting_since = 0.0
-        self._service: float | None = None
-        self._body_bytes = 0.0
+        self._running: dict[int, _Running] = {}
         self._chunk_numbers = count()
-        self._is_dry = False
-        self._ready_at = math.inf
+        self._failed_together: list[Delivery] = []
+        self._suspects: deque[list[Delivery]] = deque()
+        """Sets of messages, each of which is to have a worker to itself."""
+        self._call_seconds: float | None = None
+        self._round_seconds = self._body_bytes = 0.0
         self._strikes = 0
+        self._is_pipe_empty = False
+        self._ready_at = math.inf
         self._full_pipe: str | None = None
-        self._busy_slots = self._free_slots = 0
-        self._idleness = Activity.STARVED
 
     @property
-    def running(self) -> int:
-        """Those held that workers have."""
-        return self.held - len(self._waiting)
+    def waiting(self) -> int:
+        """Those held that no worker has."""
+        return len(self._waiting) + sum(map(len, self._suspects))
+
+    @property
+    def wake_at(self) -> float:
+        """When something is next to be done here, with no event to prompt it."""
+        if self._waiting and self._spec.batch is not None:
+            return min(self._ready_at, self._waiting_since + self._spec.batch_wait)
+        return self._ready_at
+
+    def longest_call(self, now: float) -> float:
+        return now - min((chunk.started_at for chunk in self._running.values()), default=now)
+
+    def set_open(self, is_open: bool) -> None:
+        self._is_open = is_open
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+
+    def expected_outputs(self, pipe: str) -> float:
+        return self.held * self._limits.fan_out(pipe)
+
+    def reserved_places(self, pipe: str) -> int:
+        """Each message under way keeps one."""
+        return self.held - self.waiting if pipe in self._spec.to else 0
 
     # Claiming
 
     def claim(self) -> Claim | None:
         limit = self._wanted(GATHER_SECONDS)
-        return Claim(self.spec.pipe, limit, self.spec.rate) if limit > 0 else None
+        return Claim(self._spec.pipe, limit, self._spec.rate) if limit > 0 else None
 
     def is_due(self, now: float) -> bool:
-        return (not self._is_dry or now >= self._ready_at) and self._wanted() > 0
+        return (not self._is_pipe_empty or now >= self._ready_at) and self._wanted() > 0
 
-    def is_stocked(self) -> bool:
-        return bool(self._waiting) and self._shortfall() <= 0
+    def has_backlog(self) -> bool:
+        """Its results may wait. After a second crash they may not, as a third would repeat them."""
+        return bool(self._waiting) and self._strikes < 2 and self._shortfall() <= 0
 
-    @property
-    def wake_at(self) -> float:
-        """When something is next to be done here, with no event to prompt it."""
-        batch_due = self._waiting and self.spec.batch is not None
-        return min(
-            self._ready_at, self._waiting_since + self.spec.batch_wait if batch_due else math.inf
-        )
-
-    def accept(self, claim: Claim, claimed: list[Delivery], reply: Reply) -> None:
-        now = clock.now()
+    def accept(self, claim: Claim, reply: Reply, round_seconds: float, now: float) -> None:
+        claimed = reply.claimed.get(claim.pipe, [])
         if not self._waiting:
             self._waiting_since = now
         envelopes = [delivery.envelope for delivery in claimed]
         size = sum([len(envelope.body) for envelope in envelopes])
         waited = reply.now * len(claimed) - sum([envelope.sent_at for envelope in envelopes])
-        fit = claimed
-        if any(map(attrgetter("strikes"), claimed)) or any(map(attrgetter("ttl"), envelopes)):
-            fit = self._weed_out(claimed, reply.now)
-        self._waiting += fit
-        self.held += len(fit)
-        self._meter.sample.claimed += len(claimed)
-        self._meter.sample.waited += max(0.0, waited)
+        self._meter.count_claimed(len(claimed), waited)
+        self.held += len(claimed)
+        if [d for d in claimed if d.strikes or d.alone or d.envelope.ttl]:
+            self._accept_each(claimed, reply.now)
+        else:
+            self._waiting += claimed
         if claimed:
             self._strikes = claimed[0].strikes
             self._body_bytes = size / len(claimed)
         is_cut_short = claimed and (self._strikes or size > CLAIM_BYTES / 2)
-        self._is_dry = len(claimed) < claim.limit and not is_cut_short
-        self._ready_at = now + reply.ready_in.get(self.spec.pipe, math.inf)
+        self._is_pipe_empty = len(claimed) < claim.limit and not is_cut_short
+        self._ready_at = now + reply.ready_in.get(claim.pipe, math.inf)
+        self._round_seconds = round_seconds
 
-    def _weed_out(self, claimed: list[Delivery], now: float) -> list[Delivery]:
-        fit = []
+    def _accept_each(self, claimed: list[Delivery], broker_time: float) -> None:
         for delivery in claimed:
-            if death := unfit_to_run(delivery, now):
-                self.recorder.refuse(death)
+            if death := unfit_to_run(delivery, broker_time):
+                self.held -= 1
+                self._recorder.refuse(death)
+            elif delivery.alone or (delivery.strikes and most_suspects(delivery.strikes) == 1):
+                self._suspects.append([delivery])
             else:
-                fit.append(delivery)
-        return fit
+                self._waiting.append(delivery)
 
     def forget(self) -> None:
         """The lease is lost, and with it every message."""
         self._waiting.clear()
-        self.held, self._is_dry = 0, False
+        self._suspects.clear()
+        for chunk in self._running.values():
+            chunk.is_held = False
+        self.held, self._is_pipe_empty = 0, False
 
     def _wanted(self, spare_seconds: float = 0.0) -> int:
-        recorder = self.recorder
         self._full_pipe = None
-        if self.is_paused or not self.is_open or (self._strikes >= ISOLATING_STRIKES and self.held):
-            return 0
-        if recorder.forwarding > MAX_CLAIM or (
-            recorder.forwarding and recorder.destination.thread.is_down
-        ):
-            return 0
-        if recorder.destination.overflow:
+        is_isolating = self._strikes >= ISOLATING_STRIKES and self.held
+        if self._is_paused or not self._is_open or is_isolating:
             return 0
         if (wanted := self._shortfall(spare_seconds)) <= 0:
             return 0
-        room, pipe = self._limits.claimable(self)
+        room, pipe = self._limits.claimable(self.held)
         if room < wanted:
             self._full_pipe = pipe
         return int(min(wanted, room))
 
     def _shortfall(self, spare_seconds: float = 0.0) -> int:
-        spec, serving = self.spec, self.pool.serving
-        wanted = sum(map(self._free_slots_of, serving)) * (spec.batch or self._chunk_size())
-        if self._service is not None and spec.rate is None and not self._strikes:
+        spec, workers = self._spec, self._workers
+        wanted = sum(worker.free_slots for worker in workers) * (spec.batch or self._chunk_size())
+        if self._call_seconds is not None and spec.rate is None:
             # Enough in hand to keep the workers busy while the next commit is under way.
-            horizon = min(max(CHUNK_SECONDS, 3 * self.recorder.source.round_seconds), 0.1)
-            ahead = len(serving) * spec.concurrency * (horizon + spare_seconds) / self._service
+            horizon = min(max(CHUNK_SECONDS, 3 * self._round_seconds), 0.1) + spare_seconds
+            ahead = len(workers) * spec.concurrency * horizon / self._call_seconds
             wanted += int(min(ahead, MAX_CLAIM, CLAIM_BYTES / max(self._body_bytes, 1)))
-        return min(wanted - len(self._waiting), MAX_CLAIM)
+        return min(wanted - self.waiting, MAX_CLAIM)
 
     def _chunk_size(self) -> int:
-        if self._service is None or not self.spec.is_serial or self._strikes:
+        if self._call_seconds is None or not self._spec.is_serial:
             return 1
-        return max(1, min(int(CHUNK_SECONDS / self._service), MAX_CHUNK))
-
-    def _free_slots_of(self, worker: WorkerProcess) -> int:
-        tasks = worker.tasks
-        if len(tasks) == 1 and next(iter(tasks.values())).is_alone:
-            return 0
-        return int(max(0, min(self.spec.concurrency - len(tasks), worker.calls_left)))
+        return max(1, min(int(CHUNK_SECONDS / self._call_seconds), MAX_CHUNK))
 
     # Dispatching
 
-    def dispatch(self, now: float) -> None:
-        serving = self.pool.serving
+    def dispatch(self, workers: Sequence[Worker], now: float) -> None:
+        """`workers` are all that can take calls. Claims are sized for them until the next time."""
+        self._workers = workers
         is_held_up = False
-        if self._waiting:
-            room, pipe = self._limits.startable(self)
-            if self.is_paused or not self.is_open:
-                self._give_up_waiting()
+        if self._waiting or self._suspects:
+            room, pipe = self._limits.startable(self.held - self.waiting)
+            if self._is_paused or not self._is_open:
+                self.put_back_waiting()
             elif room:
-                self._hand_out(serving, now)
+                self._hand_out(now)
             else:
                 is_held_up, self._full_pipe = True, pipe
                 if now - self._waiting_since > STALE_SECONDS:
-                    self._give_up_waiting()
+                    self.put_back_waiting()
         if self._ready_at < now:
-            self._is_dry, self._ready_at = False, math.inf
-        self._busy_slots = sum(len(worker.tasks) for worker in serving)
-        self._free_slots = len(serving) * self.spec.concurrency - self._busy_slots
-        if self.is_paused:
-            self._idleness = Activity.PAUSED
-        elif is_held_up:
-            self._idleness = Activity.BLOCKED if self._full_pipe else Activity.BROKER
-        elif self._full_pipe and not (self._is_dry and self._limits.claimable(self).messages):
-            self._idleness = Activity.BLOCKED
-        elif self._is_dry or self._waiting:
-            self._idleness = Activity.STARVED
-        else:
-            self._idleness = Activity.BROKER
+            self._is_pipe_empty, self._ready_at = False, math.inf
+        busy = sum(worker.busy_slots for worker in workers)
+        idle = len(workers) * self._spec.concurrency - busy
+        self.slots = Slots(busy, idle, self._why_idle(is_held_up), self._full_pipe)
 
-    def _hand_out(self, serving: list[WorkerProcess], now: float) -> None:
-        free = sorted(filter(self._free_slots_of, serving), key=lambda worker: len(worker.tasks))
-        for index, worker in enumerate(free):
-            fair_share = math.ceil(len(self._waiting) / (len(free) - index))
-            chunks: list[Chunk] = []
-            while fair_share > 0 and self._free_slots_of(worker):
-                if not (deliveries := self._next_chunk(worker, fair_share, now)):
-                    break
-                fair_share -= len(deliveries)
-                chunks.append(self._assign(worker, deliveries, now))
-            if chunks:
-                worker.send(*chunks)
-                self._waiting_since = now
-        is_stale = now - self._waiting_since > STALE_SECONDS + (
-            self.spec.batch_wait if self.spec.batch else 0
-        )
-        if self._waiting and is_stale and not free:
-            self._service = max(self._service or 0.0, STALE_SECONDS * self.spec.concurrency)
-            self._give_up_waiting()
-
-    def _next_chunk(self, worker: WorkerProcess, fair_share: int, now: float) -> list[Delivery]:
-        waiting, spec = self._waiting, self.spec
-        if not waiting:
-            return []
-        if _runs_alone(waiting[0]):
-            return [] if worker.tasks else [waiting.popleft()]
-        if spec.is_serial:
-            room = self._limits.startable(self).messages
-            size = int(min(self._chunk_size(), fair_share, worker.calls_left, room))
-            return [waiting.popleft() for _ in range(min(size, len(waiting)))]
-        size = spec.batch or 1
-        if len(waiting) < size and now < self._waiting_since + spec.batch_wait:
-            return []
-        chunk: list[Delivery] = []
-        while waiting and len(chunk) < size and not _runs_alone(waiting[0]):
-            chunk.append(waiting.popleft())
-        return chunk
-
-    def _assign(self, worker: WorkerProcess, deliveries: list[Delivery], now: float) -> Chunk:
-        chunk = Chunk(next(self._chunk_numbers), deliveries, now + CHUNK_DEADLINE_SECONDS)
-        if self._limits.guards[self.spec.pipe]:
-            chunk.max_outputs = len(deliveries)  # The places that its messages keep.
-        if self.spec.is_serial:
-            worker.progress.clear()
-        else:
-            worker.calls_left -= 1
-        lease, is_alone = self.recorder.source.lease, _runs_alone(deliveries[0])
-        worker.tasks[chunk.number] = Task(deliveries, lease, now, chunk.deadline, is_alone)
-        return chunk
-
-    def _give_up_waiting(self) -> None:
-        self.recorder.put_back(self._waiting)
+    def put_back_waiting(self, *, keep_halves: bool = False) -> None:
+        """A broker cannot remember which messages failed together, so each will then run alone."""
+        kept = deque(half for half in self._suspects if keep_halves and len(half) > 1)
+        for suspects in self._suspects:
+            if len(suspects) == 1 or not keep_halves:
+                for delivery in suspects:
+                    delivery.alone |= len(suspects) > 1
+                self._waiting += suspects
+        self._recorder.put_back(self._waiting)
         self.held -= len(self._waiting)
-        self._waiting.clear()
-        self._is_dry = False
+        self._waiting, self._suspects, self._is_pipe_empty = deque(), kept, False
 
-    # What the pool reports
+    def _why_idle(self, is_held_up: bool) -> Activity:
+        if self._is_paused:
+            return Activity.PAUSED
+        if is_held_up:
+            return Activity.BLOCKED if self._full_pipe else Activity.BROKER
+        if self._full_pipe and not (
+            self._is_pipe_empty and self._limits.claimable(self.held).messages
+        ):
+            return Activity.BLOCKED
+        return Activity.STARVED if self._is_pipe_empty or self.waiting else Activity.BROKER
 
-    def record(self, task: Task, outcomes: list[Outcome], size: int) -> None:
+    def _hand_out(self, now: float) -> None:
+        free = sorted((w for w in self._workers if w.free_slots), key=lambda w: w.busy_slots)
+        for index, worker in enumerate(free):
+            if is_exclusive := bool(self._suspects):
+                calls = [] if worker.busy_slots else self._take_suspects(worker)
+            else:
+                fair_share = math.ceil(len(self._waiting) / (len(free) - index))
+                calls = self._take_waiting(worker, fair_share, now)
+            if calls:
+                chunks = [self._new_chunk(deliveries, now) for deliveries in calls]
+                worker.start(chunks, now, exclusively=is_exclusive)
+                self._waiting_since = now
+        patience = STALE_SECONDS + (self._spec.batch_wait if self._spec.batch else 0)
+        if not free and now - self._waiting_since > patience:
+            self._expect_calls_of(STALE_SECONDS * self._spec.concurrency)
+            self.put_back_waiting(keep_halves=True)
+            self._waiting_since = now
+
+    def _take_suspects(self, worker: Worker) -> list[list[Delivery]]:
+        suspects, size = self._suspects.popleft(), self._spec.batch or 1
+        fitting = min(len(suspects), worker.free_slots * size)
+        if suspects[fitting:]:
+            self._suspects.appendleft(suspects[fitting:])
+        return [suspects[start : start + size] for start in range(0, fitting, size)]
+
+    def _take_waiting(self, worker: Worker, fair_share: int, now: float) -> list[list[Delivery]]:
+        waiting, spec = self._waiting, self._spec
+        size = spec.batch or 1
+        if spec.is_serial:
+            room = self._limits.startable(self.held - self.waiting).messages
+            size = int(min(self._chunk_size(), fair_share, worker.calls_left, room))
+        may_be_short = spec.batch is None or now >= self._waiting_since + spec.batch_wait
+        calls = []
+        for _ in range(min(worker.free_slots, math.ceil(fair_share / size)) if size else 0):
+            if len(waiting) >= size or (waiting and may_be_short):
+                calls.append([waiting.popleft() for _ in range(min(size, len(waiting)))])
+        return calls
+
+    def _new_chunk(self, deliveries: list[Delivery], now: float) -> Chunk:
+        number = next(self._chunk_numbers)
+        self._running[number] = _Running(deliveries, now)
+        reserved_places = len(deliveries) if self._limits.has_capacities else 0
+        return Chunk(number, deliveries, now + CHUNK_DEADLINE_SECONDS, reserved_places)
+
+    # What workers report
+
+    def record(self, number: int, outcomes: list[Outcome], size: int) -> None:
+        """The outcomes of a chunk's leading messages, with any that were reported before."""
+        chunk = self._running[number]
+        self._record(chunk, outcomes[chunk.finished :], size)
+
+    def fail(self, number: int, error: str, kind: str, took: float, *, is_shared: bool) -> None:
+        """The chunk's present call died or overran, perhaps by another's fault if `is_shared`."""
+        chunk = self._running[number]
+        in_call = chunk.unfinished[:1] if self._spec.is_serial else chunk.unfinished
+        verdict = Verdict.CULPRIT_UNKNOWN if is_shared or len(in_call) > 1 else Verdict.RETRY
+        outcome = Outcome([], took, Failure(verdict, error, kind=kind))
+        self._record(chunk, [outcome] * len(in_call), 0)
+
+    def _record(self, chunk: _Running, outcomes: list[Outcome], size: int) -> None:
+        if not outcomes:
+            return
         seconds = self._meter.time_calls(outcomes)
         each = max(seconds / len(outcomes), 1e-7)
         # Quick to believe that calls are slow, since too large a claim costs more than too small.
-        self._service = each if self._service is None else max(each, (each + self._service) / 2)
-        first = task.recorded
-        task.recorded += len(outcomes)
-        task.recorded_seconds += seconds
-        if task.lease is self.recorder.source.lease:
-            self.held -= len(outcomes)
-            self.recorder.record(task.deliveries[first:], outcomes, size)
+        self._call_seconds = max(each, (each + (self._call_seconds or 0.0)) / 2)
+        deliveries = chunk.unfinished[: len(outcomes)]
+        chunk.unfinished = chunk.unfinished[len(outcomes) :]
+        chunk.finished += len(outcomes)
+        chunk.call_seconds += seconds
+        if chunk.is_held:
+            suspects = self._recorder.record(deliveries, outcomes, size)
+            self._failed_together += suspects
+            self.held -= len(outcomes) - len(suspects)
 
-    def take_back(self, task: Task, keep: int) -> None:
-        if task.recorded < len(task.deliveries):
-            self._service = max(self._service or 0.0, CHUNK_DEADLINE_SECONDS)
-        self._requeue(task, keep)
+    def take_back(self, number: int, now: float) -> None:
+        """A chunk is past its deadline, so its worker will start nothing after the present call."""
+        chunk = self._running[number]
+        if chunk.unfinished:
+            self._expect_calls_of(CHUNK_DEADLINE_SECONDS)
+        self._requeue(chunk, 1, now)
 
-    def close(self, task: Task) -> None:
-        self._requeue(task, task.recorded)
-        overhead = clock.now() - task.sent_at - task.recorded_seconds
-        self._meter.move_to_broker(max(0.0, overhead) if task.recorded else 0.0)
+    def close(self, numbers: list[int], now: float) -> None:
+        """One worker is done with these chunks. Messages with no outcome run again, uncharged."""
+        for number in numbers:
+            chunk = self._running.pop(number)
+            self._requeue(chunk, 0, now)
+            if chunk.finished:
+                self._meter.move_to_broker(max(0.0, now - chunk.started_at - chunk.call_seconds))
+        if self._failed_together:
+            self._halve(self._failed_together)
+            self._failed_together, self._waiting_since = [], now
 
-    def _requeue(self, task: Task, keep: int) -> None:
-        if task.deliveries[keep:] and task.lease is self.recorder.source.lease:
-            self._waiting.extendleft(reversed(task.deliveries[keep:]))
-            self._waiting_since = clock.now()
-        del task.deliveries[keep:]
+    def _halve(self, suspects: list[Delivery]) -> None:
+        middle = len(suspects) // 2
+        for half in filter(None, (suspects[:middle], suspects[middle:])):
+            half[0].alone = len(half) == 1
+            self._suspects.append(half)
 
-    # Measuring
+    def _requeue(self, chunk: _Running, keep: int, now: float) -> None:
+        chunk.unfinished, unstarted = chunk.unfinished[:keep], chunk.unfinished[keep:]
+        if unstarted and chunk.is_held:
+            if unstarted[0].alone:
+                self._suspects.appendleft(unstarted)
+            else:
+                self._waiting.extendleft(reversed(unstarted))
+            self._waiting_since = now
 
-    def pass_time(self, seconds: float) -> None:
-        meter = self._meter
-        meter.time[Activity.BUSY] += self._busy_slots * seconds
-        meter.time[self._idleness] += self._free_slots * seconds
-        if self._idleness is Activity.BLOCKED:
-            meter.sample.full_pipe = self._full_pipe
-
-    def sample(self, now: float) -> FilterSample:
-        depth = self.recorder.source.depths.get(self.spec.pipe, Depth())
-        sample = self._meter.take(depth, self.pool.new_usage())
-        sample.backlog += len(self._waiting)
-        sample.workers = self.pool.target
-        sample.is_starting = self.pool.is_growing
-        starts = [e.sent_at for worker in self.pool.workers for e in worker.tasks.values()]
-        sample.longest_call = now - min(starts, default=now)
-        return sample
-
-
-def _runs_alone(delivery: Delivery) -> bool:
-    return delivery.alone or delivery.strikes >= ISOLATING_STRIKES
+    def _expect_calls_of(self, seconds: float) -> None:
+        self._call_seconds = max(self._call_seconds or 0.0, seconds)

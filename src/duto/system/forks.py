@@ -34,8 +34,10 @@ def ending_children() -> Iterator[None]:
     pid = os.getpid()
     try:
         yield
-    finally:
-        end_if_forked_from(pid, sys.exception())
+    except BaseException as error:
+        end_if_forked_from(pid, error)
+        raise
+    end_if_forked_from(pid)
 
 
 def _note_fork() -> None:

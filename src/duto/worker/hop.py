@@ -140,7 +140,9 @@ class Hop:
                 outcome = self._failed(error)
                 is_shared = self.spec.concurrency > 1 and not deliveries[0].alone
                 if is_shared and outcome.failure and type(error) is asyncio.CancelledError:
-                    outcome.failure.verdict = Verdict.RUN_ALONE  # Another call may have done it.
+                    outcome.failure.verdict = (
+                        Verdict.CULPRIT_UNKNOWN
+                    )  # Another call may have done it.
             return [outcome] if batch is None else batch.fail(outcome)
 
     async def _split_async(self, delivery: Delivery, values: AsyncGenerator[Any, Any]) -> Outcome:
@@ -267,7 +269,7 @@ class _Batch:
     def fail(self, outcome: Outcome) -> list[Outcome]:
         failure = outcome.failure
         if failure and len(self._passed) > 1 and failure.verdict is not Verdict.DEFER:
-            failure.verdict = Verdict.RUN_ALONE
+            failure.verdict = Verdict.CULPRIT_UNKNOWN
         self._outcomes |= dict.fromkeys(self._passed, outcome)
         return self._in_order()
 

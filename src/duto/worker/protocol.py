@@ -112,6 +112,10 @@ class Progress:
     def mark_async(self) -> None:
         self._is_async[0] = 1
 
+    @property
+    def call_start(self) -> float:
+        return self.call_started_at[0]
+
     def clear(self) -> None:
         self.call_started_at[0] = 0.0
         self.progress[0] = 0

@@ -7,7 +7,14 @@ from typing import Any
 from duto.blobs import Writer, blob_store_of, with_body
 from duto.errors import UsageError
 from duto.loading import body_types as type_loading
-from duto.model.envelope import Envelope, Membership, Outgoing, derived_id
+from duto.model.envelope import (
+    Envelope,
+    Membership,
+    Outgoing,
+    derived_id,
+    fingerprint,
+    qualified_id,
+)
 from duto.model.message import Message, apply_settings
 from duto.model.plan import FilterSpec, Plan
 from duto.model.text import listed
@@ -38,12 +45,13 @@ class Router:
             key=lambda pipe: -len(self._regions[pipe]),
         )
         self._has_warned = False
+        self._reads_store = plan.reads_store(spec)
         self._blob_stores = {
             pipe: blob_store
             for pipe in (spec.pipe, *spec.to, *self._opens)
             if (blob_store := blob_store_of(pipe, plan.url_of(pipe), plan.pipes[pipe]))
         }
-        is_one_broker = all(plan.url_of(to) == plan.url_of(spec.pipe) for to in spec.to)
+        is_one_broker = plan.output_url(spec) == plan.url_of(spec.pipe)
         self._writer = Writer.HOP if is_one_broker else Writer.SENDER
 
     def with_body(self, envelope: Envelope) -> Envelope:
@@ -84,6 +92,10 @@ class Router:
 
     def seal(self, source: Envelope, outputs: list[Outgoing]) -> list[Outgoing]:
         """Finish the outputs of a call that succeeded."""
+        if not self._reads_store and (body := fingerprint(source)):
+            parent = qualified_id(source.id, body)
+            for position, output in enumerate(outputs):
+                output.envelope.id = derived_id(parent, source.trace, position, output.pipe)
         if source.groups or self._opens:
             self._group(source, outputs)
         for output in outputs if self._blob_stores else ():

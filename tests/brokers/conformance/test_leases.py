@@ -1,6 +1,8 @@
 """Claims survive their holder, and a holder that lost them cannot commit."""
 
 import time
+from contextlib import suppress
+from itertools import pairwise
 
 import pytest
 
@@ -28,15 +30,24 @@ def test_the_messages_of_a_vanished_runner_come_back(broker, runner, connect):
 
 
 def test_a_renewed_lease_keeps_its_messages(broker, runner, connect):
-    broker.send([message("a")])
-    holder = Holder(connect(), seconds=3.0)
-    claimed = holder.gather(1)
-    until = time.monotonic() + 4.5
-    while time.monotonic() < until:
-        holder.exchange()
-        assert runner.claim(recover=True) == []
-        time.sleep(0.05)
-    holder.finish(claimed, [message("b", "out")])
+    """A try counts only if the machine let every renewal come in time."""
+    for seconds in (3.0, 12.0):
+        pipe = f"in-{seconds:g}"
+        broker.send([message("a", pipe)])
+        holder = Holder(connect(), seconds=seconds)
+        began = time.monotonic()
+        claimed = holder.gather(1, pipe)
+        renewals, stolen = [began], []
+        with suppress(LeaseLost):
+            while not stolen and renewals[-1] < began + 1.5 * seconds:
+                renewals.append(time.monotonic())
+                holder.exchange()
+                stolen = runner.claim(pipe=pipe, recover=True)
+                time.sleep(0.05)
+        if max(b - a for a, b in pairwise([*renewals, time.monotonic()])) < seconds / 3:
+            break
+    assert stolen == []
+    holder.finish(claimed, [message("b", "out")], pipe)
     assert texts(broker.peek("out")) == ["b"]
 
 

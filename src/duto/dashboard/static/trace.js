@@ -13,6 +13,7 @@ const STATES = {
   parked: "waits for its join in",
   dead: "is a dead letter in",
   gone: "was taken out of",
+  unknown: "has an unknown fate, as history was lost, after",
 };
 
 export function traceView(id) {
@@ -123,7 +124,7 @@ function asTree(hops) {
   return placed;
 }
 
-function whereabouts({ now }) {
+function whereabouts({ now, is_partial }) {
   const deadFirst = now.toSorted((a, b) => (b.state === "dead") - (a.state === "dead"));
   const place = ({ id, state, pipe }) =>
     html(
@@ -142,7 +143,9 @@ function whereabouts({ now }) {
       {},
       deadFirst.slice(0, PLACES_LISTED).map(place),
       now.length > PLACES_LISTED && html("li", {}, `and ${count(now.length - PLACES_LISTED)} more`),
-      !now.length && html("li", {}, "Nothing of it is left in any pipe."),
+      is_partial
+        ? html("li", {}, "Some of its hops are not on record, so what else came of it is unknown.")
+        : !now.length && html("li", {}, "Nothing of it is left in any pipe."),
     ),
   );
 }
