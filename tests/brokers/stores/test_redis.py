@@ -451,7 +451,7 @@ def test_sends_reads_and_upgrades_cost_the_same_at_any_size(broker, admin):
 def test_a_request_may_be_longer_than_the_server_allows_an_argument(start, connect, monkeypatch):
     monkeypatch.setattr(client, "ARGUMENT_BYTES", MIB)
     broker = connect(url_of(start(proto_max_bulk_len=MIB)))
-    sent = [letter * 800_000 for letter in "abc"]
+    sent = [letter * 200_000 for letter in "abcdefg"] + ["large" * 100_000]
     broker.send([message(text) for text in sent])
     assert texts(broker.peek("in")) == sent
 
@@ -510,8 +510,6 @@ class Twin:
         return getattr(self.broker, act)("in", bool(ids) if act == "set_ordered" else ids)
 
     def replace_runner(self):
-        # Otherwise the stores may differ on which of one key's returned messages are held.
-        self.broker.set_ordered("in", False)
         self.holder.exchange(last=True)
         self.holder, self.held = Holder(self.broker), []
 

@@ -18,7 +18,12 @@ Result = TypeVar("Result")
 ARGUMENT_BYTES = 128 * MIB
 """A longer request goes as several arguments, since the server limits each."""
 
-_encode = msgspec.msgpack.Encoder().encode
+
+class Argument:
+    """A large value that goes beside the request, which spares the script a copy of it."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
 
 
 class Client:
@@ -42,7 +47,7 @@ class Client:
                 "create": self._create,
                 "is_new": self._is_new,
             }
-            arguments = _slices(_encode((client, command, request)), ARGUMENT_BYTES)
+            arguments = _arguments((client, command, request))
             try:
                 result, attachments = self._call("EVALSHA", digest, 0, *arguments)
             except redis.NoScriptError:
@@ -101,6 +106,18 @@ class Client:
         # The timeout is for each write, so in slices a large body may take as long as it needs.
         self._connection.send_packed_command([part for p in packed for part in _slices(p, MIB)])
         return self._connection.read_response()
+
+
+def _arguments(request: object) -> list[object]:
+    """Where the request starts, the values that it names by their position, and then itself."""
+    large: list[bytes] = []
+
+    def set_aside(value: Argument) -> int:
+        large.append(value.data)
+        return len(large) + 1
+
+    packed = msgspec.msgpack.encode(request, enc_hook=set_aside)
+    return [len(large) + 2, *large, *_slices(packed, ARGUMENT_BYTES)]
 
 
 def _slices(data: bytes, size: int) -> list[bytes | memoryview]:

@@ -14,17 +14,19 @@ from duto.brokers.stores.redis.bundles import (
     Receipts,
     bundle,
 )
+from duto.brokers.stores.redis.client import Argument
 from duto.model.envelope import DEFAULT_PRIORITY, Membership, Outgoing, pack
 from duto.model.records import MAX_GROWTH, Delivery, Round, Settlement, Write, stored_bytes
 
 Request = dict[str, Any]
+LARGE_BYTES = 256 * 1024
 
 
 class Addition(Struct, omit_defaults=True, gc=False):
     """A new record, and what the script must know of it, since it never opens an envelope."""
 
     pipe: str
-    record: Raw
+    record: Raw | Argument
     priority: int = DEFAULT_PRIORITY
     delay: float = 0.0
     key: str | None = None
@@ -81,7 +83,8 @@ def additions(messages: Iterable[Outgoing]) -> list[Addition]:
 
 
 def _addition(message: Outgoing, packed: bytes) -> Addition:
-    pipe, envelope, record = message.pipe, message.envelope, binary(ONE_MESSAGE + packed)
+    pipe, envelope, data = message.pipe, message.envelope, ONE_MESSAGE + packed
+    record = binary(data) if len(data) < LARGE_BYTES else Argument(data)
     new = Addition(pipe, record, envelope.priority, message.delay, envelope.key, envelope.dedupe)
     if envelope.dedupe is not None:
         new.id = envelope.id

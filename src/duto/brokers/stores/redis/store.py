@@ -141,11 +141,12 @@ class RedisStore(PagedStore):
         # Before the revival, so that a runner cannot reach one of these while it has its ttl.
         if self.depths([pipe])[pipe].held:
             for place, envelope in dead:
-                after = envelope.key is not None and f"{envelope.key}\0{place}"
-                while after:
-                    page, behind = self._read_set(pipe, "order", after, f"({envelope.key}\1")
+                key = envelope.key
+                after = None if key is None else f"{key}\0{place}"
+                while after is not None:
+                    page, behind = self._read_set(pipe, "order", after, f"({key}\1")
                     self._lift_ttl(pipe, "held", behind)
-                    after = page.last or False
+                    after = page.last
         self._lift_ttl(pipe, "dead", dead)
         return self._client.change("revive", int, pipe=pipe, places=[place for place, _ in dead])
 

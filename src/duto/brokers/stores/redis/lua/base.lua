@@ -3,7 +3,9 @@
 -- scripts.py joins these files into one script, after the constants that Python shares.
 -- Redis does not roll a script back, so a command checks all its keys before its first write.
 
-local packed_request = #ARGV == 1 and ARGV[1] or table.concat(ARGV)
+-- See `_arguments` in client.py.
+local request_at = tonumber(ARGV[1])
+local packed_request = request_at == #ARGV and ARGV[#ARGV] or table.concat(ARGV, '', request_at)
 local client, command, request = unpack((cmsgpack.unpack(packed_request)))
 local prefix = client.namespace .. ':'
 local STORE = prefix .. 'store'

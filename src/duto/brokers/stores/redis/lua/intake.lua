@@ -23,6 +23,7 @@ function Intake.screen(additions, room)
       break
     else
       if key then first_ids[key] = new.id end
+      if type(new.record) == 'number' then new.record = ARGV[new.record] end
       admitted[#admitted + 1], new.record = new, STAMP .. new.record
       local count = new.count or 1
       if count > room then
