@@ -49,7 +49,7 @@ class FilterStatus(Struct, kw_only=True):
     pipe: str
     to: tuple[str, ...]
     workers: int | None
-    """`None` on a broker that is no store, as are the totals."""
+    """`None` on a plain queue, as are the totals."""
     processed: int | None
     """Messages consumed, dropped ones included."""
     dropped: int | None
