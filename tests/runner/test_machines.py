@@ -23,6 +23,11 @@ TWO_FILTERS = """
 """
 
 
+def is_waiting(runner):
+    log = runner.log
+    return log.rfind("Waiting for it") > log.rfind("answers again")
+
+
 @pytest.mark.parametrize("kind", NETWORKED)
 def test_work_resumes_after_three_kills_of_the_broker_and_a_long_stall(own_servers, tmp_path, kind):
     server = own_servers.start(SERVERS[kind])
@@ -34,13 +39,12 @@ def test_work_resumes_after_three_kills_of_the_broker_and_a_long_stall(own_serve
             project.send("in", range(outage * 200, outage * 200 + 200))
             eventually(lambda outage=outage: str(outage * 200 + 20) in project.notes("calls"))
             server.kill()
-            eventually(lambda outage=outage: runner.log.count("Waiting for it") > outage)
+            eventually(lambda: is_waiting(runner))
             server.start()
-            eventually(lambda outage=outage: runner.log.count("answers again") > outage)
+            eventually(lambda: not is_waiting(runner))
         project.send("in", range(600, 800))
-        outages = runner.log.count("Waiting for it")
         server.freeze()
-        eventually(lambda: runner.log.count("Waiting for it") > outages)
+        eventually(lambda: is_waiting(runner))
         server.thaw()
         project.duto("wait")
         runner.stop()
