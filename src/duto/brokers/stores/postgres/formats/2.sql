@@ -82,8 +82,8 @@ BEGIN
     FOR _page IN 0 .. _pages - 1 BY 2000 LOOP
         WITH counted AS (
             SELECT pipe, count(*) AS total, count(*) FILTER (WHERE state <> 'dead') AS load
-            FROM messages
-            WHERE ctid >= format('(%s,0)', _page)::tid AND ctid < format('(%s,0)', _page + 2000)::tid
+            FROM messages WHERE ctid >= format('(%s,0)', _page)::tid
+                AND ctid < format('(%s,0)', _page + 2000)::tid
             GROUP BY pipe
         ), kept AS (
             INSERT INTO loads SELECT load, pipe FROM counted

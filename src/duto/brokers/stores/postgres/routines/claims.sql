@@ -1,19 +1,5 @@
 -- Claiming messages, and settling what became of them.
 
--- A part at a time, so that a million falling due at once make no long commit.
-CREATE FUNCTION wake_due(_pipe text, _now float8) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    _rows tid[] := ARRAY(
-        SELECT ctid FROM messages WHERE pipe = _pipe AND state = 'delayed' AND place <= _now
-        ORDER BY place, seq LIMIT 5000 FOR UPDATE SKIP LOCKED);
-BEGIN
-    IF _rows <> '{}' THEN
-        UPDATE messages SET state = 'ready', place = rank, due = NULL WHERE ctid = ANY (_rows);
-        -- Others skip these rows until the commit.
-        PERFORM announce(ARRAY[_pipe]);
-    END IF;
-END $$;
-
 CREATE FUNCTION take(_pipe text, _limit bigint, _lease leases) RETURNS tid[] LANGUAGE plpgsql AS $$
 DECLARE
     _suspect_limits integer[] := ARRAY{suspect_limits};
@@ -54,7 +40,7 @@ BEGIN
                 state = 'in_flight', place = _lease.number, claimed_in = _lease.round, due = NULL
             WHERE ctid = ANY (_rows) RETURNING ctid, rank, seq
         )
-        SELECT array_agg(ctid ORDER BY rank, seq) INTO _rows FROM taken;
+        SELECT array_agg(ctid) INTO _rows FROM taken;
     END IF;
     RETURN _rows;
 END $$;
@@ -66,6 +52,7 @@ CREATE FUNCTION claim(
 DECLARE
     _limit bigint := _wanted;
     _spent_until float8;
+    _due tid[];
 BEGIN
     IF _rate IS NOT NULL THEN
         -- Unused allowance is kept for a moment only, so a late round loses none of it.
@@ -73,7 +60,15 @@ BEGIN
         FROM pipes WHERE name = _pipe;
         _limit := least(_wanted, greatest(0, floor((_now - _spent_until) * _rate) + 1));
     END IF;
-    PERFORM wake_due(_pipe, _now);
+    -- A part at a time, so that a million falling due at once make no long commit.
+    _due := ARRAY(
+        SELECT ctid FROM messages WHERE pipe = _pipe AND state = 'delayed' AND place <= _now
+        ORDER BY place, seq LIMIT 5000 FOR UPDATE SKIP LOCKED);
+    IF _due <> '{}' THEN
+        UPDATE messages SET state = 'ready', place = rank, due = NULL WHERE ctid = ANY (_due);
+        -- Others skip these rows until the commit.
+        PERFORM announce(ARRAY[_pipe]);
+    END IF;
     row_ids := take(_pipe, _limit, _lease);
     IF _rate IS NOT NULL AND row_ids <> '{}' THEN
         _spent_until := _spent_until + cardinality(row_ids) / _rate;

@@ -23,11 +23,8 @@ BEGIN
                 SELECT coalesce(string_agg(envelope, '' ORDER BY path, number), '')
                 FROM parts WHERE group_id = id
             ) ELSE envelope END AS envelope
-        FROM unnest(_rows) WITH ORDINALITY AS wanted (row_id, n), LATERAL (
-            SELECT *, calls_join AND state = 'in_flight' AS has_parts
-            FROM messages WHERE ctid = row_id OFFSET 0
-        ) AS message
-        ORDER BY n
+        FROM messages, LATERAL (SELECT calls_join AND state = 'in_flight') AS derived (has_parts)
+        WHERE ctid = ANY (_rows) ORDER BY place, CASE state WHEN 'in_flight' THEN rank END, seq
     ) AS described;
 END $$;
 
@@ -58,8 +55,8 @@ BEGIN
 END $$;
 
 -- Of the delayed messages, only those that are due.
-CREATE FUNCTION read_page(_request jsonb, OUT reply json, OUT payload bytea) LANGUAGE plpgsql STABLE
-AS $$
+CREATE FUNCTION read_page(_request jsonb, OUT reply json, OUT payload bytea)
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     SELECT json_build_object('facts', facts, 'next', next), envelopes INTO reply, payload
     FROM page(_request, CASE _request ->> 'state' WHEN 'delayed' THEN clock() ELSE 'inf' END),

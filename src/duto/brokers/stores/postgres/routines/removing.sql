@@ -6,27 +6,25 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _keys text[];
     _called text[];
-    _groups text[];
+    _groups jsonb;
 BEGIN
     WITH gone AS (
         DELETE FROM messages WHERE ctid = ANY (_rows)
         RETURNING has_turn, key, calls_join, id, groups
     )
     SELECT
-        ARRAY(SELECT key FROM gone WHERE has_turn),
-        ARRAY(SELECT id FROM gone WHERE calls_join),
-        ARRAY(SELECT unnest(groups) FROM gone WHERE groups IS NOT NULL)
-    INTO _keys, _called, _groups;
+        array_agg(key) FILTER (WHERE has_turn), array_agg(id) FILTER (WHERE calls_join),
+        jsonb_path_query_array(jsonb_agg(groups) FILTER (WHERE groups IS NOT NULL), '$[*][*]')
+    INTO _keys, _called, _groups FROM gone WHERE has_turn OR calls_join OR groups IS NOT NULL;
     IF _keys <> '{}' THEN
         PERFORM give_turns(_pipe, _keys);
     END IF;
     IF _called <> '{}' THEN
         DELETE FROM parts WHERE group_id = ANY (_called);
     END IF;
-    IF NOT _is_hop THEN
-        PERFORM discard(_groups);
-    ELSIF _groups <> '{}' THEN
-        PERFORM count_members(_groups, -1);
+    IF _groups <> '[]' THEN
+        PERFORM CASE WHEN _is_hop THEN count_members(texts(_groups), -1)
+            ELSE discard(texts(_groups)) END;
     END IF;
 END $$;
 
@@ -47,9 +45,10 @@ BEGIN
         FOR _message IN
             SELECT key, seq FROM messages WHERE ctid = ANY (_rows) AND has_turn IS NOT NULL
         LOOP
+            -- The state is compared as text, which leaves only the key's index to use.
             UPDATE messages SET revived = true
             WHERE pipe = _pipe AND key = _message.key AND has_turn = false AND seq > _message.seq
-                AND state::text = 'held' AND NOT revived;  -- As text, to leave only the key's index.
+                AND state::text = 'held' AND NOT revived;
         END LOOP;
         UPDATE messages SET
             state = waiting_state(has_turn, NULL), place = waiting_place(has_turn, NULL, rank),

@@ -9,13 +9,13 @@ BEGIN
             WHERE pipe = name AND state = 'in_flight' AND place = lease LIMIT 1));
 END $$;
 
-CREATE FUNCTION close_lease(_number bigint, _has_expired boolean) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION close_lease(_number bigint, _is_late boolean) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _pipes text[] := pipes_held_by(ARRAY[_number]);
     _strike integer;
 BEGIN
     DELETE FROM leases WHERE number = _number
-    RETURNING (is_runner AND _has_expired)::integer INTO _strike;
+    RETURNING (is_runner AND _is_late)::integer INTO _strike;
     UPDATE messages SET
         state = waiting_state(has_turn, NULL), place = waiting_place(has_turn, NULL, rank),
         strikes = strikes + _strike
@@ -50,7 +50,7 @@ BEGIN
     _now := clock();
 
     PERFORM close_lease(number, true) FROM unnest(_expired) AS number;
-    PERFORM add(_request, NULL, _bodies, NULL, _ordered, _now) WHERE _request -> 'additions' <> '[]';
+    PERFORM add(_request, NULL, _bodies, NULL, _ordered, _now) WHERE _request -> 'targets' <> '[]';
     PERFORM settle(key, value, _lease, _now) FROM jsonb_each(_request -> 'settled');
     PERFORM complete(_groups, _ordered, _now) WHERE _groups <> '{}';
     PERFORM admit(pipe, pipe = ANY (_ordered), _now) FROM unnest(_arriving) AS pipe;
@@ -96,8 +96,7 @@ BEGIN
         _rows := ARRAY(
             SELECT ctid FROM messages
             WHERE pipe = ANY (texts(_request -> 'pipes')) AND state = 'in_flight'
-                AND place = _lease.number AND claimed_in = _round
-            ORDER BY rank, seq);
+                AND place = _lease.number AND claimed_in = _round);
     END IF;
     SELECT * INTO _facts, payload FROM describe(_rows);
     IF _is_new AND (_request -> 'last')::boolean THEN

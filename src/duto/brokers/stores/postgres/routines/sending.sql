@@ -44,6 +44,7 @@ DECLARE
     _ordered text[] := lock_pipes(texts(_request -> 'targets'), texts(_request -> 'exclusive'));
     _now float8 := clock();
     _room bigint := _request ->> 'capacity';
+    _groups text[] := texts(_request -> 'groups');
     _new integer[];
 BEGIN
     SELECT array_agg(number) FILTER (WHERE receipt IS NULL), max(receipt) INTO _new, answer
@@ -55,7 +56,7 @@ BEGIN
         _room := greatest(0, _room - load_of(_request -> 'targets' ->> 0));
     END IF;
     answer := add(_request, _new, _bodies, _room, _ordered, _now);
-    PERFORM complete(texts(_request -> 'groups'), _ordered, _now) WHERE _request -> 'groups' <> '[]';
+    PERFORM complete(_groups, _ordered, _now) WHERE _groups <> '{}';
     PERFORM remember(array_agg(CASE WHEN _request ? 'token'
         THEN (_now + {resend_seconds}, scope, key, answer)::seen
         ELSE (_now + {receipt_seconds}, scope, key, '')::seen END), _now)
