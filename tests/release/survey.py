@@ -100,7 +100,8 @@ class Survey:
         project.write(PIPELINE)
         self._before_a_store()
         done, held = self._command("send orders ab axb").stdout.split()
-        self._command("send jobs" + " job" * 5000, "send jobs")
+        (project.folder / "jobs.txt").write_text("job\n" * 5000)
+        self._command("send jobs --file jobs.txt", "send jobs")
         with patch.dict("os.environ", DUTO_DASHBOARD_TOKEN=TOKEN):
             runner = project.start("--dashboard", 0, "--log-format", "json")
         self._port = eventually(lambda: re.search(r"127\.0\.0\.1:(\d+)", runner.log))[1]
