@@ -26,13 +26,14 @@ from duto.brokers.stores.sqlite import SqliteStore
 from duto.brokers.transports.azure import wire as azure
 from duto.brokers.transports.msmq import wire as msmq
 from duto.brokers.transports.rabbitmq import wire as rabbit
+from duto.brokers.transports.transport import Stored
 from duto.codecs import XML, BodyError, Decoder, decode
 from duto.codecs.files import FileFormat, Source
 from duto.errors import UsageError
 from duto.model.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope, Outgoing, pack, unpack
 from duto.model.message import Message, delivered
 from duto.model.policy import unfit_to_run
-from duto.model.records import Death
+from duto.model.records import Delivery
 
 pytestmark = pytest.mark.filterwarnings("ignore:Generating overly large repr")
 
@@ -123,14 +124,14 @@ def test_azure_messages(tmp_path):
         if is_bare and stored.error:
             assert stored.envelope.body == text.encode()
         assert 0 <= min(stored.attempts, stored.strikes) <= stored.attempts + stored.strikes < 2**31
-        assert math.isfinite(stored.due)
+        assert math.isfinite(stored.due_at)
         datetime.fromtimestamp(stored.died_at, UTC)
         azure.wrap(stored)
         assert_can_travel(stored.envelope, store)
 
-    marks = {"attempts": WHOLE, "strikes": WHOLE, "due": st.floats(), "died_at": st.floats()}
-    stored = st.builds(azure.Stored, ENVELOPES) | st.one_of(
-        st.builds(azure.Stored, st.just(SOUND), **{name: values}) for name, values in marks.items()
+    marks = {"attempts": WHOLE, "strikes": WHOLE, "due_at": st.floats(), "died_at": st.floats()}
+    stored = st.builds(Stored, ENVELOPES) | st.one_of(
+        st.builds(Stored, st.just(SOUND), **{name: values}) for name, values in marks.items()
     )
     sealed = damaged((stored | VALUES).map(pack)).map(lambda d: f"duto1:{b64encode(d).decode()}")
     with closing(SqliteStore(f"sqlite:///{tmp_path}/duto.db", create=True)) as store:
@@ -140,13 +141,13 @@ def test_azure_messages(tmp_path):
 
 def test_msmq_messages(tmp_path):
     def check(extension):
-        envelope, marks = msmq.from_stored(msmq.Stored(b"body", extension, id="from-msmq"))
-        assert envelope.body == b"body"
-        assert 0 <= marks.attempts < 2**31
-        assert math.isfinite(marks.due_at)
-        datetime.fromtimestamp(marks.died_at, UTC)
-        msmq.to_stored(envelope, marks)
-        assert_can_travel(envelope, store)
+        stored = msmq.read(msmq.Properties(b"body", extension, id="from-msmq"))
+        assert stored.envelope.body == b"body"
+        assert 0 <= stored.attempts < 2**31
+        assert math.isfinite(stored.due_at)
+        datetime.fromtimestamp(stored.died_at, UTC)
+        msmq.write(stored)
+        assert_can_travel(stored.envelope, store)
 
     odd = {"attempts": WHOLE, "due_at": st.floats(), "died_at": st.floats()}
     marks = st.one_of(st.builds(msmq.Marks, **{name: values}) for name, values in odd.items())
@@ -159,28 +160,29 @@ def test_msmq_messages(tmp_path):
 @pytest.mark.parametrize(("ttl", "kept"), [(60.0, 60.0), (math.nan, None), (-1.0, None)])
 def test_an_envelope_with_an_impossible_ttl_is_not_trusted(ttl, kept):
     envelope = msgspec.structs.replace(SOUND, ttl=ttl)
-    message = QueueMessage(azure.wrap(azure.Stored(envelope)), id="from-azure")
+    message = QueueMessage(azure.wrap(Stored(envelope)), id="from-azure")
     assert azure.read(message, "envelope", may_be_wrapped=True)[0].envelope.ttl == kept
-    assert msmq.from_stored(msmq.to_stored(envelope, msmq.Marks()))[0].ttl == kept
+    assert msmq.read(msmq.write(Stored(envelope))).envelope.ttl == kept
 
 
 def test_rabbitmq_messages(tmp_path):
+    def read(sent):
+        got = BasicProperties().decode(b"".join(sent.encode()))
+        return rabbit.read(rabbit.Received(1, "consumer", got, got.headers or {}, b"body", False))
+
     def check(headers, content_type, id, timestamp):
         sent = BasicProperties(content_type, headers=headers, message_id=id, timestamp=timestamp)
-        properties = BasicProperties().decode(b"".join(sent.encode()))
-        received = rabbit.Received(1, properties, b"body", False)
-        delivery = rabbit.to_delivery(received)
-        unfit_to_run(delivery, time.time())
-        datetime.fromtimestamp(rabbit.to_dead_letter(received).died_at, UTC)
+        stored = read(sent)
+        unfit_to_run(Delivery(1, stored.envelope, stored.attempts, stored.strikes), time.time())
+        datetime.fromtimestamp(stored.died_at, UTC)
         for again in (
-            rabbit.retry_properties(delivery),
-            rabbit.dead_properties(Death(delivery, "why"), time.time()),
+            Stored(stored.envelope, stored.attempts, stored.strikes, stored.alone),
+            Stored(stored.envelope, stored.attempts, error="why", died_at=time.time()),
         ):
-            copy = BasicProperties().decode(b"".join(again.encode()))
-            envelope = rabbit.to_delivery(rabbit.Received(1, copy, b"body", False)).envelope
-            assert (envelope.id, envelope.key) == (delivery.envelope.id, delivery.envelope.key)
-            assert envelope.headers == delivery.envelope.headers
-        assert_can_travel(delivery.envelope, store)
+            envelope = read(rabbit.properties_of(again)).envelope
+            assert (envelope.id, envelope.key) == (stored.envelope.id, stored.envelope.key)
+            assert envelope.headers == stored.envelope.headers
+        assert_can_travel(stored.envelope, store)
 
     own = "id trace key priority ttl headers sent-at attempts strikes alone error died-at"
     short = st.text(max_size=8) | st.binary(max_size=8)

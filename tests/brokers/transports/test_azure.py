@@ -18,10 +18,12 @@ import duto
 from duto.brokers import open_broker
 from duto.brokers.transports.azure import AzureQueue, client, wire
 from duto.brokers.transports.azure.address import Address
+from duto.brokers.transports.transport import Stored
 from duto.errors import BrokerError, BrokerUnavailable, UsageError
 from duto.model.envelope import BYTES, MAX_KEY_BYTES, TEXT, Envelope, Outgoing
 from duto.model.records import Depth, Settlement
 from tests.brokers.conformance.holder import Holder, depth, message, texts
+from tests.brokers.transports.values import read_values, write_values
 from tests.project import Project, eventually
 from tests.servers import free_port
 from tests.servers.azure import ACCOUNT, VARIABLE, AzuriteServer
@@ -202,7 +204,7 @@ def test_a_delay_may_be_longer_than_azure_hides_a_message(broker, runner, servic
     broker.send([message("a", delay=30.0 * DAY)])
     # The text of such a message, as it shows after its first seven days.
     later = service.get_queue_client(Address(url).queues("in").later)
-    later.send_message(wire.write(message("a", delay=30.0 * DAY, sent_at=time.time()), "envelope"))
+    later.send_message(wire.wrap(Stored(message("a").envelope, due_at=time.time() + 23 * DAY)))
     assert depth(broker) == Depth(ready=1, delayed=1)
     assert runner.claim() == []
     assert depth(broker) == Depth(delayed=2)
@@ -218,13 +220,13 @@ def test_a_newer_format_is_refused_and_kept(broker, runner, foreign):
 def test_racing_writers_keep_every_record(broker, connect):
     def write(name):
         own = connect()
-        own.write_records({"shared": b"", f"filter/{name}": name.encode(), f"old/{name}": b"x"})
-        own.write_records({f"old/{name}": None, "never": None})
+        write_values(own, {"shared": b"", f"filter/{name}": name.encode(), f"old/{name}": b"x"})
+        write_values(own, {f"old/{name}": None, "never": None})
 
     names = ["a_b", "a.b", "A" * 80]
     with ThreadPoolExecutor() as pool:
         list(pool.map(write, names))
-    assert broker.records() == {"shared": b""} | {f"filter/{n}": n.encode() for n in names}
+    assert read_values(broker) == {"shared": b""} | {f"filter/{n}": n.encode() for n in names}
 
 
 def test_a_look_past_the_first_page_leaves_no_mark(broker, runner):
@@ -243,15 +245,19 @@ def test_a_purge_spares_what_is_claimed(broker, runner):
     assert texts(broker.peek("in")) == ["claimed"]
 
 
-def test_a_message_that_outlives_its_runners_earns_strikes_and_comes_alone(broker, connect):
+def test_messages_that_outlive_their_runner_earn_a_strike_and_come_apart(broker, runner, connect):
     broker.send([message("a"), message("b")])
     Holder(connect(), seconds=1).gather(2)
-    eventually(lambda: depth(broker).ready == 2)
-    [first] = Holder(connect(), seconds=1).claim()
-    eventually(lambda: depth(broker).ready == 2)
-    last = Holder(connect())
-    assert first.strikes == 1
-    assert [[d.strikes for d in last.claim()] for _ in range(2)] == [[2], [1]]
+    broker.send([message("new")])
+    eventually(lambda: depth(broker).ready == 3)
+    claims = [[(*texts([d]), d.strikes) for d in runner.claim()] for _ in range(2)]
+    assert claims == [[("a", 1), ("b", 1)], [("new", 0)]]
+
+
+def test_messages_with_three_strikes_come_one_by_one(runner, foreign):
+    for body in "abc":
+        foreign.send_message(wire.wrap(Stored(message(body).envelope, strikes=3)))
+    assert [[d.strikes for d in runner.claim()] for _ in range(4)] == [[3], [3], [3], []]
 
 
 # Other programs

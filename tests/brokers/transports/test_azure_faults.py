@@ -8,6 +8,7 @@ import pytest
 from duto.errors import BrokerError, BrokerUnavailable
 from duto.model.records import Claim, Depth, Settlement
 from tests.brokers.conformance.holder import depth, message, texts
+from tests.brokers.transports.values import read_values, write_values
 from tests.project import Project
 from tests.servers.azure import VARIABLE, FaultyProxy
 
@@ -56,8 +57,8 @@ def busy_after(successes, wanted_method, part=""):
 
 def test_every_call_gets_through_when_one_request_in_ten_fails(broker, runner, proxy):
     proxy.fault = one_in_ten(TRANSIENT)
-    broker.write_records({str(n): b"x" for n in range(5)})
-    assert len(broker.records()) == 5
+    write_values(broker, {str(n): b"x" for n in range(5)})
+    assert len(read_values(broker)) == 5
     ids = broker.send([message(n) for n in range(40)])
     assert sorted(envelope.id for envelope in broker.peek("in")) == sorted(ids)
     claimed = runner.claim(watch={"in": 100})

@@ -12,9 +12,15 @@ import pytest
 from duto.brokers import open_broker
 from duto.brokers.transports.msmq import MsmqQueue, wire
 from duto.brokers.transports.msmq.address import Address
+from duto.brokers.transports.transport import Stored
 from duto.errors import UsageError
 from duto.model.envelope import BYTES, MAX_HEADER_BYTES, Envelope
-from tests.brokers.transports.msmq.dotnet import PROVIDER, compile_program, require_mono
+from tests.brokers.transports.msmq.dotnet import (
+    MONO_CLIENT,
+    PROVIDER,
+    compile_program,
+    require_mono,
+)
 from tests.project import Project, eventually
 
 ROOT = Path(__file__).parents[3]
@@ -26,6 +32,7 @@ def mono(monkeypatch):
     require_mono()
     for name, value in PROVIDER.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTHONPATH", str(MONO_CLIENT), prepend=os.pathsep)
 
 
 @pytest.fixture
@@ -106,6 +113,12 @@ def test_an_unreachable_server_is_one_line(mono, tmp_path):
     assert "reachable" in line
 
 
+def test_mono_without_its_client_names_the_remedy(mono, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].removeprefix(str(MONO_CLIENT)))
+    with Project(tmp_path, "msmq://.") as project:
+        assert "add tests/mono" in project.duto("send", "in", "a", code=2).stderr
+
+
 def test_opening_a_broker_does_not_load_dotnet():
     code = (
         "import sys, duto.brokers; duto.brokers.open_broker('msmq://.').close(); "
@@ -144,8 +157,8 @@ def test_a_pipe_is_a_private_queue(host, path):
 )
 def test_the_largest_dead_letter_still_fits(size, headers):
     envelope = Envelope("id", "id", bytes(size), BYTES, headers=headers)
-    stored = wire.to_stored(envelope, wire.Marks(error="é" * 10**5, traceback="t" * 10**6))
-    assert len(stored.body) + len(stored.extension) <= wire.MESSAGE_BYTES
-    found, marks = wire.from_stored(stored)
-    assert found == envelope
-    assert marks.error.startswith("é" * 100)
+    sent = wire.write(Stored(envelope, error="é" * 10**5, traceback="t" * 10**6))
+    assert len(sent.body) + len(sent.extension) <= wire.MESSAGE_BYTES
+    found = wire.read(sent)
+    assert found.envelope == envelope
+    assert found.error.startswith("é" * 100)

@@ -9,6 +9,7 @@ from duto.model.records import Depth, Settlement
 from tests.brokers.conformance import test_hint, test_leases, test_queue
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 from tests.brokers.transports.msmq.standin import MACHINE_ID, MessageQueueException, Msmq, Queue
+from tests.brokers.transports.values import read_values, write_values
 
 FAR = "far.example"
 
@@ -61,7 +62,7 @@ CALLS = {
     "depths": depth,
     "peek": lambda broker: list(broker.peek("in")),
     "dead letters": lambda broker: list(broker.dead_letters("in")),
-    "records": lambda broker: broker.records(),
+    "records": read_values,
     "purge": lambda broker: broker.purge("in", None),
     "retry": lambda broker: broker.retry_dead("in", None),
     "receive": lambda broker: Holder(broker, is_runner=False).claim(),
@@ -78,14 +79,14 @@ def test_a_stopped_service_is_an_outage_and_not_an_empty_pipe(msmq, broker, conn
 
 
 def test_looking_needs_no_right_to_receive(msmq, broker, runner, connect):
-    broker.write_records({"a": b"1"})
+    write_values(broker, {"a": b"1"})
     broker.send([message("dead"), message("ready"), message("later", delay=600.0)])
     runner.bury(*runner.claim(1))
     msmq.rights = {"Peek", "GetProperties"}
     looker = connect(create=False)
     assert depth(looker) == Depth(ready=1, delayed=1, dead=1)
     assert (texts(looker.peek("in")), texts(looker.dead_letters("in"))) == (["ready"], ["dead"])
-    assert looker.records() == {"a": b"1"}
+    assert read_values(looker) == {"a": b"1"}
 
 
 def test_a_reader_that_could_not_remove_a_message_is_refused_before_it_gets_one(

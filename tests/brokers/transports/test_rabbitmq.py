@@ -17,12 +17,14 @@ import pika
 import pytest
 
 from duto.brokers import open_broker
-from duto.brokers.transports.rabbitmq import RabbitQueue, clock, connection, session
+from duto.brokers.transports.rabbitmq import RabbitQueue, clock, connection, transport
 from duto.errors import MAX_SECONDS, BrokerError, BrokerUnavailable, LeaseLost, UsageError
 from duto.model.envelope import BYTES, JSON, MAX_HEADER_BYTES, TEXT, Envelope, Outgoing
+from duto.model.policy import unfit_to_run
 from duto.model.records import Death, Depth, Settlement
 from tests.brokers.conformance.holder import Holder, depth, message, settles_at, texts
 from tests.brokers.conformance.test_races import race
+from tests.brokers.transports.values import read_values, write_values
 from tests.project import Project, eventually
 from tests.servers import free_port
 from tests.servers.rabbitmq import RabbitServer
@@ -262,6 +264,35 @@ def test_no_message_is_dropped_after_twenty_deliveries(broker, runner, other, ma
             eventually(lambda: list(broker.peek("in")), 30)
     settles_at(broker, Depth(ready=1))
     assert [envelope.id for envelope in broker.peek("in")] == [id]
+    assert runner.gather(1)[0].strikes <= 1
+
+
+def test_only_deaths_are_strikes_and_twenty_make_a_message_unfit_to_run(broker, connect):
+    [id] = broker.send([message("a")])
+    strikes = []
+    for deaths in range(21):
+        doomed = Holder(connect())
+        [delivery] = doomed.gather(1)
+        if deaths == 15:
+            doomed.put_back(delivery)
+            eventually(lambda: list(broker.peek("in")))
+            doomed.gather(1)
+            doomed.exchange(last=True)
+            doomed = Holder(doomed.broker)
+            [delivery] = doomed.gather(1)
+        strikes.append(delivery.strikes)
+        doomed.broker.close()
+    assert strikes == [0] * 10 + list(range(1, 12))
+    assert delivery.envelope.id == id
+    assert "runners in a row died" in unfit_to_run(delivery, time.time()).error
+
+
+def test_a_message_with_no_id_keeps_the_one_that_its_runner_saw(runner, other):
+    other.queue_declare("in", durable=True)
+    publish(other, b"a")
+    [first] = runner.gather(1)
+    runner.put_back(first)
+    assert runner.gather(1)[0].envelope.id == first.envelope.id
 
 
 def test_a_full_queue_holds_up_its_feeder_and_loses_nothing(broker, runner, other):
@@ -340,11 +371,11 @@ def test_a_dead_letter_policy_does_not_hide_the_clock(broker, set_policy):
 
 def test_looking_does_not_use_up_a_policys_delivery_limit(broker, runner, connect, set_policy):
     set_policy({"delivery-limit": 12})
-    broker.write_records({"a": b"1"})
+    write_values(broker, {"a": b"1"})
     broker.send([message("dead")])
     runner.bury(*runner.gather(1))
     for _ in range(15):
-        assert connect().records() == {"a": b"1"}
+        assert read_values(connect()) == {"a": b"1"}
         assert texts(eventually(lambda: list(broker.dead_letters("in")), 30)) == ["dead"]
 
 
@@ -398,7 +429,7 @@ def test_a_last_round_that_settles_many_out_of_order_repeats_none(broker, runner
 def test_a_ttl_follows_the_clock_of_the_server(broker, monkeypatch):
     skewed = SimpleNamespace(time=lambda: time.time() + 600, monotonic=time.monotonic)
     monkeypatch.setattr(clock, "time", skewed)
-    monkeypatch.setattr(session, "time", skewed)
+    monkeypatch.setattr(transport, "time", skewed)
     broker.send([message("a", ttl=60.0)])
     [envelope] = broker.peek("in")
     assert abs(envelope.sent_at - time.time()) < 120
@@ -407,7 +438,7 @@ def test_a_ttl_follows_the_clock_of_the_server(broker, monkeypatch):
 def test_clients_that_race_on_a_new_broker_all_get_through(server, connect):
     def work(broker, n):
         if n % 2:
-            broker.write_records({str(n): b"x"})
+            write_values(broker, {str(n): b"x"})
         broker.send([message(n)])
         holder = Holder(broker)
         holder.claim()
@@ -418,18 +449,18 @@ def test_clients_that_race_on_a_new_broker_all_get_through(server, connect):
         brokers = [connect(url) for _ in range(6)]
         race(*[lambda b=b, n=n: work(b, n) for n, b in enumerate(brokers)])
         settles_at(brokers[0], Depth(ready=6))
-        assert connect(url).records() == dict.fromkeys("135", b"x")
+        assert read_values(connect(url)) == dict.fromkeys("135", b"x")
 
 
 def test_racing_writers_lose_no_record(broker, connect):
     def write(name):
         own = connect()
         for n in range(10):
-            own.write_records({f"{name}{n}": b"x", f"{name}{n - 2}": None})
-            own.records()
+            write_values(own, {f"{name}{n}": b"x", f"{name}{n - 2}": None})
+            read_values(own)
 
     race(*[lambda name=name: write(name) for name in "abc"])
-    assert sorted(broker.records()) == ["a8", "a9", "b8", "b9", "c8", "c9"]
+    assert sorted(read_values(broker)) == ["a8", "a9", "b8", "b9", "c8", "c9"]
 
 
 @pytest.mark.parametrize(
@@ -437,10 +468,10 @@ def test_racing_writers_lose_no_record(broker, connect):
     [(msgspec.msgpack.encode({"format": 2}), "Upgrade Duto"), (b"stray", "Purge that queue")],
 )
 def test_records_of_an_unknown_format_are_refused(broker, other, stored, remedy):
-    broker.write_records({"a": b"1"})
+    write_values(broker, {"a": b"1"})
     other.basic_publish("", "duto:records", stored)
     with pytest.raises(BrokerError, match=remedy):
-        broker.records()
+        read_values(broker)
 
 
 # Outages
@@ -554,7 +585,9 @@ def impatient(server):
 
 
 @pytest.mark.parametrize("maker", ["duto", "other"])
-def test_a_call_and_a_delay_that_outlast_consumer_timeout(server, impatient, project, other, maker):
+def test_a_call_and_a_delay_that_outlast_consumer_timeout(
+    server, impatient, project, other, broker, maker
+):
     project.write("""
         @app.filter("slow", to="out", workers=1)
         def slow(text: str):
@@ -571,6 +604,9 @@ def test_a_call_and_a_delay_that_outlast_consumer_timeout(server, impatient, pro
     """)
     if maker == "other":
         other.queue_declare("slow", durable=True, arguments=QUORUM)
+    # Making these queues while it holds a message could take a busy server past the timeout.
+    broker.send([message("made", "retried", delay=7.9), message("made", "out")])
+    assert broker.purge("out", None) + broker.purge("retried", None) == 2
     project.send("slow", ["long call"])
     project.send("retried", ["long delay"])
     if maker == "duto" and server.version() >= (3, 12):

@@ -1,1 +1,1 @@
-"""What is particular to each plain queue: RabbitMQ, Azure and MSMQ."""
+"""RabbitMQ, Azure Queue Storage and MSMQ: one adapter, over a transport for each."""

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ PACKAGES = (
     "mono-devel libmono-system-messaging4.0-cil libmono-messaging-rabbitmq4.0-cil libmono-2.0-1"
 )
 PROVIDER = {"MONO_MESSAGING_PROVIDER": "rabbitmq"}
+MONO_CLIENT = Path(__file__).parents[3] / "mono"
 
 
 def require_mono():

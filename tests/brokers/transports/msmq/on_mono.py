@@ -6,40 +6,38 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from duto.brokers.transports.msmq import runtime
+from duto.brokers.transports.msmq import MsmqQueue, runtime
 from duto.errors import BrokerError, LeaseLost, UsageError
 from duto.model.envelope import BYTES, Envelope, Outgoing
 from duto.model.records import Claim, Depth, Settlement
 from tests import conftest
 from tests.brokers.conformance import test_hint, test_leases, test_queue
 from tests.brokers.conformance.holder import Holder, depth, message, texts
+from tests.brokers.transports.values import read_values, write_values
 
 broker, connect, runner = conftest.broker, conftest.connect, conftest.runner
 
 HOST = os.environ["MSMQ_HOST"]
 TRANSACTIONAL = os.environ["MSMQ_TRANSACTIONAL"] == "true"
 
-NO_STORE = "MSMQ is a plain queue, with no strikes and no clock for leases"
 OMITTED = {
     "test_pipes_with_like_names_stay_apart": "MSMQ ignores case; the other names are tested below",
     "test_racing_runners_never_share_a_message": "Mono redelivers the whole queue for each "
     "receive, so 600 messages outlast its deadline; 60 are raced below",
     "test_an_idle_runner_hears_of_a_send": "there is no hint, and runners poll",
-    "test_higher_priority_goes_first": "priority is not offered, as transactions have none",
-    "test_a_rate_is_shared_by_all_runners": "a rate needs a store",
-    "test_a_stale_commit_is_refused_whole": "a frozen reader keeps its lock; one that lost it is "
-    "tested below",
-    "test_a_repeated_round_applies_once_and_strands_nothing": "it reads a store's tallies; a "
-    "repeat is tested below",
-    "test_an_expired_lease_that_nobody_recovered_still_commits": NO_STORE,
-    "test_recovered_messages_carry_strikes_and_come_one_by_one": NO_STORE,
-    "test_a_receiver_recovers_only_receivers_and_strikes_nothing": NO_STORE,
 }
+
+
+def _needs(test):
+    marks = getattr(test, "pytestmark", [])
+    return {need for mark in marks if mark.name == "needs" for need in mark.args}
+
+
 CONFORMANCE = {
     name: test
     for module in (test_queue, test_leases, test_hint)
     for name, test in vars(module).items()
-    if name.startswith("test_")
+    if name.startswith("test_") and _needs(test) <= MsmqQueue.features
 }
 assert OMITTED.keys() <= CONFORMANCE.keys()
 globals().update({name: test for name, test in CONFORMANCE.items() if name not in OMITTED})
@@ -168,10 +166,10 @@ def test_an_existing_queue_keeps_its_kind_and_the_guarantee_says_so(broker, runn
 
 
 def test_the_newest_record_wins_and_old_writes_go(broker, connect):
-    broker.write_records({"a": b"1", "b": b"1"})
+    write_values(broker, {"a": b"1", "b": b"1"})
     for value in (b"2", b"3"):
-        broker.write_records({"a": value})
-    assert connect().records() == {"a": b"3", "b": b"1"}
-    broker.write_records({"b": None})
-    assert connect().records() == {"a": b"3"}
+        write_values(broker, {"a": value})
+    assert read_values(connect()) == {"a": b"3", "b": b"1"}
+    write_values(broker, {"b": None})
+    assert read_values(connect()) == {"a": b"3"}
     assert depth(broker, "duto~records").ready == 2

@@ -1,3 +1,11 @@
-from duto.brokers.transports.azure.queue import AzureQueue
+"""Azure Queue Storage as a queue: send, then delete, so at least once."""
 
-__all__ = ["AzureQueue"]
+from duto.brokers.transports.adapter import PlainQueue
+from duto.brokers.transports.azure.transport import AzureTransport
+
+
+class AzureQueue(PlainQueue):
+    title = "Azure Queue Storage"
+    max_body_bytes = 40 * 1024
+    poll_seconds = 1.0
+    transport_class = AzureTransport

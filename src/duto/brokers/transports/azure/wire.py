@@ -7,17 +7,19 @@ from base64 import b64decode, b64encode
 import msgspec
 from azure.storage.queue import QueueMessage
 
-from duto.errors import BrokerError, UsageError
-from duto.model.envelope import BYTES, TEXT, Envelope, Outgoing, is_sound, pack
+from duto.brokers.transports.transport import Addition, Stored, refuse_newer_format
+from duto.errors import UsageError
+from duto.model.envelope import BYTES, TEXT, Envelope, is_sound, pack
 
 FORMAT = 1
 MAX_HIDDEN_SECONDS = 7 * 24 * 3600
-MAX_BODY_BYTES = 40 * 1024
 MAX_ENVELOPE_BYTES = 47 * 1024
 """Base64 fits 48 KiB into a message. The last one is kept for attempts and an error."""
-_MAX_STORED_BYTES = 48 * 1024 - 16
+_MAX_STORED_BYTES = 48 * 1024 - 96
+"""For an envelope, an error and a traceback. The rest is for the numbers and the framing."""
 _MARK = re.compile(r"duto[0-9]{1,4}:")
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_unpack = msgspec.msgpack.Decoder(Stored).decode
 
 
 class Unfit(UsageError):
@@ -25,25 +27,6 @@ class Unfit(UsageError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"Azure Queue Storage cannot carry this message: {reason}.")
-
-
-class Stored(msgspec.Struct, array_like=True, omit_defaults=True):
-    """Kept by position: only ever add fields, at the end."""
-
-    envelope: Envelope
-    attempts: int = 0
-    strikes: int = 0
-    alone: bool = False
-    dequeues: int = 0
-    """Azure's dequeue count when this was written. Each later one that died is a strike."""
-    due: float = 0.0
-    """The end of a delay that is longer than Azure can hide a message."""
-    error: str = ""
-    traceback: str = ""
-    died_at: float = 0.0
-
-
-_unpack = msgspec.msgpack.Decoder(Stored).decode
 
 
 def fits(envelope: Envelope) -> bool:
@@ -59,21 +42,17 @@ def due(delay: float, now: float) -> float:
 
 
 def wrap(stored: Stored) -> str:
-    """Shortens the traceback, and then the error, until it fits."""
-    for field in ("traceback", "error"):
-        if (excess := len(pack(stored)) - _MAX_STORED_BYTES) > 0:
-            text = getattr(stored, field).encode()
-            kept = text[excess:] if field == "traceback" else text[:-excess]
-            setattr(stored, field, kept.decode(errors="ignore"))
+    if stored.error:
+        stored = stored.shortened(_MAX_STORED_BYTES - len(pack(stored.envelope)))
     return _seal(stored)
 
 
-def write(message: Outgoing, bodies: str) -> str:
-    envelope = message.envelope
+def write(message: Addition, bodies: str) -> str:
+    envelope = message.stored.envelope
     if bodies == "envelope":
         if not fits(envelope):
             raise Unfit("its body, key and headers take over 47 KiB. Send fewer headers")
-        return wrap(Stored(envelope, due=due(message.delay, envelope.sent_at)))
+        return wrap(Stored(envelope, due_at=due(message.delay, envelope.sent_at)))
     if envelope.blob:
         raise Unfit("other programs cannot follow a blob. Use ?bodies=envelope, or send less")
     if envelope.ttl or message.delay > MAX_HIDDEN_SECONDS:
@@ -102,8 +81,8 @@ def read(message: QueueMessage, bodies: str, *, may_be_wrapped: bool) -> tuple[S
 
 
 def _sound(stored: Stored) -> Stored:
-    counts = stored.attempts, stored.strikes, stored.dequeues + 1
-    if not is_sound(stored.envelope, (stored.due, stored.died_at), counts):
+    counts = stored.attempts, stored.strikes, stored.deliveries + 1
+    if not is_sound(stored.envelope, (stored.due_at, stored.died_at), counts):
         raise ValueError("out of range")
     return stored
 
@@ -122,11 +101,7 @@ def _seal(value: object) -> str:
 
 def _unseal(text: str) -> bytes:
     mark, _, data = text.partition(":")
-    if (version := int(mark.removeprefix("duto"))) > FORMAT:
-        raise BrokerError(
-            f"An Azure queue holds data in Duto's format {version}, and this version reads "
-            f"up to {FORMAT}. Upgrade Duto."
-        )
+    refuse_newer_format("An Azure queue", int(mark.removeprefix("duto")), FORMAT)
     return b64decode(data, validate=True)
 
 

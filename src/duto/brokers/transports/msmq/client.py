@@ -1,12 +1,12 @@
 """The calls to System.Messaging, as Microsoft documents them."""
 
 from base64 import b64encode
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from duto.brokers.transports.msmq.address import Address
-from duto.brokers.transports.msmq.wire import Stored
+from duto.brokers.transports.msmq.wire import Choice, Properties
 from duto.errors import BrokerError, BrokerUnavailable, LeaseLost, UsageError
 
 _TICKS_AT_1970 = 621_355_968_000_000_000
@@ -105,24 +105,24 @@ class Client:
         return handle
 
     def scan(
-        self, name: str, keep: Callable[[Stored], bool] | None = None, *, bodies: bool = False
-    ) -> Generator[Stored, None, None]:
+        self, name: str, keep: Choice = None, *, bodies: bool = False
+    ) -> Generator[Properties, None, None]:
         """Peek at a queue's messages in order. Only the bodies of those kept are read."""
         if (handle := self.find(name)) is None:
             return
         with closing(self._walk(handle)) as steps:
             for cursor in steps:
-                stored = self._current(handle, cursor, with_body=bodies and keep is None)
-                if stored and keep and bodies and keep(stored):
-                    stored = self._current(handle, cursor, with_body=True)
-                if stored and (keep is None or keep(stored)):
-                    yield stored
+                properties = self._current(handle, cursor, with_body=bodies and keep is None)
+                if properties and keep and bodies and keep(properties):
+                    properties = self._current(handle, cursor, with_body=True)
+                if properties and (keep is None or keep(properties)):
+                    yield properties
 
     def require_receiving(self, handle: Handle) -> None:
         """Raises unless this account may receive, since a peek alone would never tell."""
         _ = handle.queue.ReadHandle
 
-    def commit(self, removals: Sequence[Place], additions: list[tuple[str, Stored]]) -> None:
+    def commit(self, removals: Sequence[Place], additions: list[tuple[str, Properties]]) -> None:
         """One transaction for the transactional queues. On the others, add and then remove.
 
         What is added for good leaves `additions`, so that a repeat sends only the rest.
@@ -136,10 +136,12 @@ class Client:
                 if handle.transactional and not self._remove(handle, id, transaction):
                     raise LeaseLost("Messages that this process held are no longer in MSMQ.")
             targets = [self.ensure(name, self._address.transactional) for name, _ in additions]
-            for position, (handle, (_, stored)) in enumerate(zip(targets, additions, strict=True)):
+            for position, (handle, (_, properties)) in enumerate(
+                zip(targets, additions, strict=True)
+            ):
                 # With the wrong one of these two calls, MSMQ drops the message and says nothing.
                 within = [transaction] if handle.transactional else []
-                handle.queue.Send(self._message(stored, handle.transactional), *within)
+                handle.queue.Send(self._message(properties, handle.transactional), *within)
                 if not within:
                     added.add(position)
             if any(handle.transactional for handle in (*targets, *(h for h, _ in found))):
@@ -222,7 +224,7 @@ class Client:
         finally:
             cursor.Close()
 
-    def _current(self, handle: Handle, cursor: Any, *, with_body: bool) -> Stored | None:
+    def _current(self, handle: Handle, cursor: Any, *, with_body: bool) -> Properties | None:
         handle.viewer.MessageReadPropertyFilter.Body = with_body
         with self._ignoring("MessageAlreadyReceived", "IOTimeout"):
             message = cursor.Current
@@ -230,7 +232,7 @@ class Client:
             if with_body:
                 message.BodyStream.Position = 0
                 message.BodyStream.CopyTo(body)
-            return Stored(
+            return Properties(
                 bytes(body.ToArray()),
                 bytes(message.Extension or b""),
                 message.Label or "",
@@ -247,7 +249,7 @@ class Client:
             self._receive(handle, id, *transaction)
             return True
         # ReceiveById reports every fault as a missing message. A peek tells them apart.
-        if list(self.scan(handle.name, lambda stored: stored.id == id)):
+        if list(self.scan(handle.name, lambda properties: properties.id == id)):
             raise BrokerUnavailable(
                 f"MSMQ did not let a message be removed from {handle.name!r}. "
                 "Check that this account may receive from it."
@@ -257,17 +259,17 @@ class Client:
     def _receive(self, handle: Handle, id: str, *transaction: Any) -> None:
         handle.queue.ReceiveById(id, *transaction)
 
-    def _message(self, stored: Stored, transactional: bool) -> Any:
+    def _message(self, properties: Properties, transactional: bool) -> Any:
         message = self._api.Message()
-        message.BodyStream = self._system.IO.MemoryStream(self._array(stored.body))
-        message.Extension = self._array(stored.extension)
-        message.Label = stored.label
+        message.BodyStream = self._system.IO.MemoryStream(self._array(properties.body))
+        message.Extension = self._array(properties.extension)
+        message.Label = properties.label
         message.Recoverable = True
         message.UseDeadLetterQueue = True  # MSMQ's own, for what it cannot deliver.
-        if stored.correlation_id:
-            message.CorrelationId = stored.correlation_id
+        if properties.correlation_id:
+            message.CorrelationId = properties.correlation_id
         if not transactional:
-            message.Priority = self._api.MessagePriority(stored.priority)
+            message.Priority = self._api.MessagePriority(properties.priority)
         return message
 
     def _array(self, data: bytes) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import pythonnet  # type: ignore[import-untyped, unused-ignore]
 
+from duto.brokers.transports.msmq.client import Client
 from duto.errors import UsageError
 from duto.model.text import one_line
 
@@ -19,6 +20,19 @@ def system() -> Any:
     """The System namespace, with System.Messaging in it."""
     with _loading:
         return _load()
+
+
+def client_class() -> type[Client]:
+    if system().Type.GetType("Mono.Runtime") is None:
+        return Client
+    try:
+        found: type[Client] = importlib.import_module("duto_on_mono").MonoClient
+    except ModuleNotFoundError:
+        raise UsageError(
+            "msmq:// needs Windows. To try it on Mono, over RabbitMQ 3, "
+            "add tests/mono in your clone of Duto to PYTHONPATH."
+        ) from None
+    return found
 
 
 @cache

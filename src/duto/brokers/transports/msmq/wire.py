@@ -1,19 +1,18 @@
 """An envelope as an MSMQ message: the plain body, with the rest in its Extension."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from duto.errors import BrokerError
-from duto.model.envelope import BYTES, DEFAULT_PRIORITY, MIB, Envelope, is_sound, pack, unpack
+from duto.brokers.transports.transport import Stored, refuse_newer_format
+from duto.model.envelope import BYTES, DEFAULT_PRIORITY, MIB, Envelope, is_sound, pack
 
 MESSAGE_BYTES = 4 * MIB - 4096
 """For the body and the extension. MSMQ's own headers take the rest of its 4 MiB."""
-ERROR_BYTES = 4 * 1024
-TRACEBACK_BYTES = 16 * 1024
 LABEL_BYTES = 2 * 249
 
 _MAGIC = b"\0duto"
@@ -24,8 +23,8 @@ _MESSAGE_ID = re.compile(
 )
 
 
-class Stored(NamedTuple):
-    """The properties of a System.Messaging.Message that Duto uses."""
+class Properties(NamedTuple):
+    """Those of a System.Messaging.Message that Duto uses."""
 
     body: bytes
     extension: bytes = b""
@@ -36,8 +35,11 @@ class Stored(NamedTuple):
     sent_at: float = 0.0
 
 
+Choice = Callable[[Properties], bool] | None
+
+
 class Marks(msgspec.Struct, array_like=True):
-    """What has happened to a message. Only ever add fields, at the end."""
+    """The fields of `Stored` that MSMQ keeps, by position. Only ever add fields, at the end."""
 
     attempts: int = 0
     alone: bool = False
@@ -47,22 +49,18 @@ class Marks(msgspec.Struct, array_like=True):
     traceback: str = ""
 
 
-_unpack_extension = msgspec.msgpack.Decoder(tuple[msgspec.Raw, Marks]).decode
+_unpack_extension = msgspec.msgpack.Decoder(tuple[Envelope, Marks]).decode
 
 
-def to_stored(envelope: Envelope, marks: Marks) -> Stored:
+def write(stored: Stored) -> Properties:
+    envelope = stored.envelope
     head = msgspec.Raw(pack(replace(envelope, body=b"")))
     # Another program's message may leave little room to say why it died.
-    room = max(0, MESSAGE_BYTES - len(envelope.body) - len(head) - _FRAMING_BYTES)
-    error = marks.error.encode(errors="replace")[: min(ERROR_BYTES, room)]
-    traceback = marks.traceback.encode(errors="replace")
-    traceback = traceback[max(0, len(traceback) - min(TRACEBACK_BYTES, room - len(error))) :]
-    marks = replace(
-        marks, error=error.decode(errors="ignore"), traceback=traceback.decode(errors="ignore")
-    )
+    stored = stored.shortened(MESSAGE_BYTES - len(envelope.body) - len(head) - _FRAMING_BYTES)
+    marks = msgspec.convert(stored, Marks, from_attributes=True)
     headers = envelope.headers or {}
     label = headers.get("Label", "").encode("utf-16-le")[:LABEL_BYTES]
-    return Stored(
+    return Properties(
         envelope.body,
         _MAGIC + bytes([_VERSION]) + pack((head, marks)),
         label.decode("utf-16-le", errors="ignore"),
@@ -79,21 +77,16 @@ def _as_message_id(text: str) -> str:
     return f"{match[1]}\\{number - 2**32 if number >= 2**31 else number}"
 
 
-def from_stored(stored: Stored) -> tuple[Envelope, Marks]:
-    if stored.extension.startswith(_MAGIC) and (rest := stored.extension[len(_MAGIC) :]):
-        if rest[0] > _VERSION:
-            raise BrokerError(
-                f"MSMQ message {stored.id} has format {rest[0]}, and this Duto reads up to "
-                f"{_VERSION}. Upgrade Duto."
-            )
+def read(message: Properties) -> Stored:
+    if message.extension.startswith(_MAGIC) and (rest := message.extension[len(_MAGIC) :]):
+        refuse_newer_format(f"MSMQ message {message.id}", rest[0], _VERSION)
         with suppress(msgspec.DecodeError, UnicodeError):
             head, marks = _unpack_extension(rest[1:])
-            envelope = replace(unpack(head), body=stored.body)
-            if is_sound(envelope, (marks.due_at, marks.died_at), (marks.attempts,)):
-                return envelope, marks
-    id = stored.id.replace("\\", "-")
-    is_correlated = stored.correlation_id.strip("0-\\")
-    properties = {"Label": stored.label, "CorrelationId": is_correlated and stored.correlation_id}
-    headers = {name: value for name, value in properties.items() if value} or None
-    envelope = Envelope(id, id, stored.body, BYTES, stored.sent_at, stored.priority, None, headers)
-    return envelope, Marks()
+            if is_sound(head, (marks.due_at, marks.died_at), (marks.attempts,)):
+                return Stored(replace(head, body=message.body), **asdict(marks))
+    id = message.id.replace("\\", "-")
+    correlation_id = message.correlation_id.strip("0-\\") and message.correlation_id
+    properties = {"Label": message.label, "CorrelationId": correlation_id}
+    envelope = Envelope(id, id, message.body, BYTES, message.sent_at, message.priority)
+    envelope.headers = {name: value for name, value in properties.items() if value} or None
+    return Stored(envelope)

@@ -10,7 +10,8 @@ from typing import Any
 from pika import SelectConnection, exceptions, frame, spec
 from pika.adapters.select_connection import IOLoop
 
-from duto.brokers.transports.rabbitmq.url import Address
+from duto.brokers.transports.rabbitmq.address import Address
+from duto.brokers.transports.transport import Momentary
 from duto.errors import BrokerError, BrokerUnavailable
 
 SILENCE_SECONDS = 12.0
@@ -30,10 +31,6 @@ class Stalled(BrokerUnavailable):
     """The server takes no messages for now. The connection is sound, and the call can resume."""
 
 
-class Crashed(BrokerUnavailable):
-    """The server ends a connection that consumes from a queue which is still being made."""
-
-
 class _Stream(SelectConnection):
     """The only code that reaches into pika, for what its public interface lacks."""
 
@@ -41,6 +38,9 @@ class _Stream(SelectConnection):
         """Changes while anything but heartbeats is moving, either way."""
         received = self.bytes_received - HEARTBEAT_BYTES * self.frames_received
         return received, self._get_write_buffer_size() // 1024 if self.is_open else 0
+
+    def has_output(self) -> bool:
+        return self.is_open and self._get_write_buffer_size() > 0
 
     def _process_frame(self, frame_value: Any) -> None:
         # pika would discard a message whose headers nest too deep. It comes with none instead.
@@ -56,7 +56,6 @@ class _Stream(SelectConnection):
 class Connection:
     def __init__(self, address: Address, heartbeat: int) -> None:
         self.address = address
-        self.heartbeat = heartbeat
         self.alarm: str | None = None
         """Why the server has stopped reading from this connection."""
         self._failure: BaseException | None = None
@@ -90,6 +89,10 @@ class Connection:
         self._loop.remove_timeout(timer)
         self._loop.process_timeouts()
 
+    def flush(self) -> None:
+        if self.stream.has_output():
+            self.poll()
+
     def catch_up(self) -> None:
         """Read all that came while nobody was looking, which may end in a closed socket."""
         received = -1
@@ -111,13 +114,13 @@ class Connection:
             if progress != (progress := self.stream.progress()):
                 deadline = time.monotonic() + (seconds or SILENCE_SECONDS)
             elif time.monotonic() > deadline:
-                raise BrokerUnavailable(
-                    self.alarm_text() if self.alarm else f"{self.address} is not answering."
-                )
+                self.refuse_if_alarmed(BrokerUnavailable)
+                raise BrokerUnavailable(f"{self.address} is not answering.")
             self.poll(0.5)
 
-    def alarm_text(self) -> str:
-        return f"{self.address} accepts no messages until its alarm clears: {self.alarm}."
+    def refuse_if_alarmed(self, kind: type[BrokerUnavailable] = Stalled) -> None:
+        if self.alarm:
+            raise kind(f"{self.address} accepts no messages until its alarm clears: {self.alarm}.")
 
     def _explain(self, failure: BaseException) -> BrokerError:
         # pika nests the cause of a failed connection in several ways, but each shows in the repr.
@@ -142,7 +145,8 @@ class Connection:
                 f"TLS with {self.address} failed: {text}. Check that the port is the one for TLS, "
                 "and certfile= and keyfile= in the URL."
             )
-        kind = Crashed if "INTERNAL_ERROR" in text else BrokerUnavailable
+        # The server ends a connection that consumes from a queue which is still being made.
+        kind = Momentary if "INTERNAL_ERROR" in text else BrokerUnavailable
         from_system = re.search(r"(?i)error\(-?\d+, '(.+?)'\)", text)
         return kind(f"{self.address} is out of reach: {from_system[1] if from_system else text}.")
 

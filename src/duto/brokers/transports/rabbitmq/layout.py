@@ -12,7 +12,6 @@ answers a consumer of it. So the queue made last is always a spare.
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from duto.brokers.transports.rabbitmq.connection import Channel, Conflict, Connection, Missing
@@ -72,7 +71,9 @@ class Layout:
     """Declares and counts, and remembers what it has seen to exist."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self.connection = connection
+        self.heights: dict[str, int] = {}
+        """How many levels each pipe is known to have."""
         self._channel = Channel(connection)
         self._known: dict[str, float] = {}
         """When each queue was first seen."""
@@ -80,13 +81,14 @@ class Layout:
 
     def forget(self) -> None:
         self._known.clear()
+        self.heights.clear()
 
     def count(self, queue: str) -> Count | None:
         """None if there is no such queue."""
         for _ in range(DOUBTS):
             asked_at = time.monotonic()
             try:
-                answer = self._call(lambda c: c.call(c.pika.queue_declare, queue, passive=True))
+                answer = self._call("queue_declare", queue, passive=True)
             except Missing as missing:
                 if "no queue" not in str(missing):
                     raise  # It exists, on a node that is down.
@@ -104,9 +106,9 @@ class Layout:
     def purge(self, queue: str) -> int:
         if self.count(queue) is None:
             return 0
-        return int(self._call(lambda c: c.call(c.pika.queue_purge, queue)).message_count)
+        return int(self._call("queue_purge", queue).message_count)
 
-    def ensure_pipe(self, pipe: str) -> None:
+    def ensure_pipe(self, pipe: str, *, with_helpers: bool) -> None:
         """An existing queue is used as it is, whatever its type and arguments."""
         if pipe not in self._known and self.count(pipe) is None:
             try:
@@ -114,21 +116,19 @@ class Layout:
             except Conflict:
                 if self.count(pipe) is None:
                     raise
-            self.ensure_helpers(pipe)
+            with_helpers = True
         self._known.setdefault(pipe, time.monotonic())
+        if with_helpers:
+            self.ensure_helpers(pipe)
 
     def ensure_helpers(self, pipe: str) -> None:
-        for queue in (
-            dead_queue(pipe),
-            height_queue(pipe),
-            holders_queue(pipe),
-            f"duto:spare:{pipe}",
-        ):
+        for queue in dead_queue(pipe), height_queue(pipe), holders_queue(pipe):
             self.ensure(queue)
+        self.ensure(f"duto:spare:{pipe}")
 
     def ensure(self, queue: str, extra: dict[str, Any] | None = None) -> None:
         if queue not in self._known:
-            self._declare(queue, QUORUM | (extra or {}))
+            self._call("queue_declare", queue, durable=True, arguments=QUORUM | (extra or {}))
             self._known[queue] = time.monotonic()
 
     def may_be_starting(self, queue: str) -> bool:
@@ -139,7 +139,7 @@ class Layout:
         """Whether it has Duto's arguments, which AMQP tells only by refusing others."""
         if queue not in self._is_own:
             try:
-                self._declare(queue, QUORUM)
+                self._call("queue_declare", queue, durable=True, arguments=QUORUM)
                 self._is_own[queue] = True
             except Conflict:
                 self._is_own[queue] = False
@@ -159,29 +159,22 @@ class Layout:
             "x-overflow": "reject-publish",
         }
         self.ensure(name, expiry if level else expiry | {"x-dead-letter-routing-key": pipe})
-
-        def bind(channel: Channel) -> None:
-            call, pika, by_header = channel.call, channel.pika, f"duto:delay-header:{level}:{pipe}"
-            call(pika.exchange_declare, name, "topic", durable=True)
-            call(pika.exchange_declare, by_header, "headers", durable=True)
-            call(pika.exchange_bind, by_header, name, "#")
-            call(pika.queue_bind, name, name, "*." * level + "1.#")
-            call(pika.queue_bind, name, by_header, "", {delay_header(level): "1"})
-            if level:
-                call(pika.exchange_bind, below, name, "*." * level + "0.#")
-                call(pika.exchange_bind, below, by_header, "", {delay_header(level): "0"})
-
-        self._call(bind)
+        by_header, header = f"duto:delay-header:{level}:{pipe}", delay_header(level)
+        self._call("exchange_declare", name, "topic", durable=True)
+        self._call("exchange_declare", by_header, "headers", durable=True)
+        self._call("exchange_bind", by_header, name, "#")
+        self._call("queue_bind", name, name, "*." * level + "1.#")
+        self._call("queue_bind", name, by_header, "", {header: "1"})
+        if level:
+            self._call("exchange_bind", below, name, "*." * level + "0.#")
+            self._call("exchange_bind", below, by_header, "", {header: "0"})
 
     def levels(self, pipe: str) -> list[str]:
         """The queues of its ladder, in the order that messages pass them."""
         height = min(self.ready(height_queue(pipe)), MAX_LEVELS)
         return [level_queue(pipe, level) for level in reversed(range(height))]
 
-    def _declare(self, queue: str, arguments: dict[str, Any]) -> None:
-        self._call(lambda c: c.call(c.pika.queue_declare, queue, durable=True, arguments=arguments))
-
-    def _call(self, request: Callable[[Channel], Any]) -> Any:
+    def _call(self, method: str, *arguments: object, **options: object) -> Any:
         if self._channel.failure is not None:
-            self._channel = Channel(self._connection)
-        return request(self._channel)
+            self._channel = Channel(self.connection)
+        return self._channel.call(getattr(self._channel.pika, method), *arguments, **options)

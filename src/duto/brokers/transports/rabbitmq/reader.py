@@ -24,21 +24,17 @@ ORDERLY_BURST = 512
 """RabbitMQ 3 shuffles what is requeued in larger frames, or in more of them at once."""
 RETURN_SECONDS = 1.0
 COMPACTION_CHANCE = 1 / 500
-SAFE_RETURNS = 10
-"""Half the delivery limit that RabbitMQ 4 gives a quorum queue that another program made."""
 
 
 class Reader:
     def __init__(self, connection: Connection, queue: str, holders: str | None = None) -> None:
         self.channel = Channel(connection)
-        self.unsettled: dict[int, str] = {}
-        """Delivery tags in order, each with its consumer."""
-        self.worn: dict[int, Received] = {}
-        """The unsettled messages that have been put back `SAFE_RETURNS` times."""
+        self.unsettled: dict[int, Received] = {}
+        """By delivery tag, in order."""
         self.queue = queue
         self._holders = holders
         self._presence: str | None = None
-        self._consumers = count()
+        self._takes, self._consumers = 0, count()
         self._prefetch = 0
         self._arrived: list[Received] = []
         self._largest = CLAIM_BYTES
@@ -53,12 +49,13 @@ class Reader:
             self._presence = self._consume(self._holders, auto_ack=True)
         taken: list[Received] = []
         room = CLAIM_BYTES
+        self._takes += 1
         while len(taken) < limit and room > 0:
             wanted = min(limit - len(taken), -(-room // self._largest), MAX_PREFETCH)
             consumer = self.subscribe(wanted)
             self.collect(wanted)
             self.channel.call(self.channel.pika.basic_cancel, consumer)
-            arrived = self.arrivals()
+            arrived, self._arrived = self._arrived, []
             taken += arrived
             room -= sum(len(message.body) for message in arrived)
             if arrived:
@@ -88,9 +85,14 @@ class Reader:
             self.count()
             quiet = quiet + 1 if len(self._arrived) == before else 0
 
-    def arrivals(self) -> list[Received]:
-        arrived, self._arrived = self._arrived, []
-        return arrived
+    def overdue(self) -> set[bytes]:
+        """If the server's `consumer_timeout` has struck: the messages of the oldest take."""
+        oldest = next(iter(self.unsettled.values()), None)
+        if oldest is None or not self.channel.timed_out:
+            return set()
+        take = oldest.consumer.partition(".")[0]
+        late = [message for message in self.unsettled.values() if message.consumer.startswith(take)]
+        return {message.fingerprint(self.queue) for message in late}
 
     def ack(self, tags: Collection[int]) -> None:
         for tag, multiple in self._settle(tags):
@@ -127,7 +129,7 @@ class Reader:
 
     def _consume(self, queue: str, *, auto_ack: bool) -> str:
         # When a connection ends, the server requeues its consumers' messages in the tags' order.
-        tag = f"{next(self._consumers):012}"
+        tag = f"{self._takes:012}.{next(self._consumers):012}"
         on_message = self._on_stray if auto_ack else self._on_message
         self.channel.call(
             self.channel.pika.basic_consume, queue, on_message, auto_ack=auto_ack, consumer_tag=tag
@@ -138,11 +140,9 @@ class Reader:
         """Nothing belongs in the holders' queue."""
 
     def _on_message(self, _: object, method: Any, properties: BasicProperties, body: bytes) -> None:
-        tag = method.delivery_tag
-        self.unsettled[tag] = method.consumer_tag
-        self._arrived.append(message := Received(tag, properties, body, method.redelivered))
-        if message.returns >= SAFE_RETURNS:
-            self.worn[tag] = message
+        tag, consumer, headers = method.delivery_tag, method.consumer_tag, properties.headers or {}
+        self.unsettled[tag] = Received(tag, consumer, properties, headers, body, method.redelivered)
+        self._arrived.append(self.unsettled[tag])
 
     def _settle(self, tags: Collection[int]) -> list[tuple[int, bool]]:
         """Tags to send, and whether each stands for all before it too.
@@ -151,9 +151,8 @@ class Reader:
         """
         chosen = set(tags)
         oldest = takewhile(chosen.__contains__, self.unsettled)
-        run_ends = list({self.unsettled[tag]: tag for tag in oldest}.values())
+        run_ends = list({self.unsettled[tag].consumer: tag for tag in oldest}.values())
         for tag in chosen:
             del self.unsettled[tag]
-            self.worn.pop(tag, None)
         others = sorted(tag for tag in chosen if not run_ends or tag > run_ends[-1])
         return [(tag, True) for tag in run_ends] + [(tag, False) for tag in others]

@@ -4,11 +4,13 @@ import math
 import time
 from contextlib import suppress
 from copy import copy
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import msgspec
 from pika.spec import PERSISTENT_DELIVERY_MODE, BasicProperties
 
+from duto.brokers.transports.transport import ERROR_BYTES, TRACEBACK_BYTES, Stored
 from duto.model.envelope import (
     BYTES,
     DEFAULT_PRIORITY,
@@ -19,28 +21,23 @@ from duto.model.envelope import (
     MAX_KEY_BYTES,
     MAX_PRIORITY,
     MSGPACK,
-    TEXT,
     Envelope,
     new_id,
+    pack,
 )
-from duto.model.records import DeadLetter, Death, Delivery
 
 SHORT_STRING_BYTES = 255
-# All the properties of a message must fit one frame, of 128 KiB.
-ERROR_BYTES = 4 * 1024
-TRACEBACK_BYTES = 16 * 1024
 CROWDED_BYTES = 100 * 1024
+"""Headers that leave no room for a traceback, as all properties must fit a frame of 128 KiB."""
 PLAIN_HEADERS = 100
+SAFE_RETURNS = 10
+"""Half the delivery limit that RabbitMQ 4 gives a quorum queue that another program made."""
 
 _RESERVED_PREFIXES = ("duto-", "x-death", "x-first-death-", "x-last-death-", "x-delivery-count")
 _ROUTING_HEADERS = ("CC", "BCC")
 _CONTENT_TYPES = {
     "": BYTES,
-    BYTES: BYTES,
-    TEXT: TEXT,
-    JSON: JSON,
     "text/json": JSON,
-    MSGPACK: MSGPACK,
     "application/x-msgpack": MSGPACK,
     "application/vnd.msgpack": MSGPACK,
 }
@@ -48,43 +45,70 @@ _CONTENT_TYPES = {
 
 class Received(NamedTuple):
     tag: int
+    consumer: str
     properties: BasicProperties
+    headers: dict[Any, Any]
     body: bytes
     redelivered: bool
 
     @property
     def id(self) -> str | None:
-        headers = self.properties.headers or {}
-        return _name(headers.get("duto-id")) or _name(self.properties.message_id)
+        return _name(self.headers.get("duto-id")) or _name(self.properties.message_id)
 
     @property
     def returns(self) -> int:
         """How often a quorum queue has had it back. Some drop a message at a limit."""
-        return _number((self.properties.headers or {}).get("x-delivery-count"))
+        return _number(self.headers.get("x-delivery-count"))
+
+    @property
+    def is_worn(self) -> bool:
+        return self.returns >= SAFE_RETURNS
+
+    @property
+    def strikes(self) -> int:
+        marked = _number(self.headers.get("duto-strikes"))
+        return marked and min(marked + self.returns, 2**31)
+
+    def fingerprint(self, pipe: str) -> bytes:
+        """Knows a message again although it may have no id."""
+        return blake2b(f"{pipe} {self.id} ".encode() + self.body).digest()
+
+    def renewed(self, least_strikes: int) -> BasicProperties:
+        """Its properties, less its count of returns and what would misroute or refuse a copy."""
+        properties, stale = copy(self.properties), ("x-delivery-count", *_ROUTING_HEADERS)
+        properties.headers = {name: v for name, v in self.headers.items() if name not in stale}
+        if strikes := max(self.strikes, least_strikes):
+            properties.headers["duto-strikes"] = strikes
+        properties.user_id = None
+        return properties
 
 
-def new_properties(envelope: Envelope, marks: dict[str, Any] | None = None) -> BasicProperties:
-    headers: dict[str, Any] = {"duto-sent-at": _microseconds(envelope.sent_at), **(marks or {})}
+def properties_of(stored: Stored) -> BasicProperties:
+    envelope = stored.envelope
+    if stored.died_at:
+        is_crowded = len(pack(envelope.headers)) > CROWDED_BYTES
+        stored = stored.shortened(ERROR_BYTES + (0 if is_crowded else TRACEBACK_BYTES))
     id_fits = len(envelope.id.encode()) <= SHORT_STRING_BYTES
-    if not id_fits:
-        headers["duto-id"] = envelope.id
-    if envelope.trace != envelope.id:
-        headers["duto-trace"] = envelope.trace
-    if envelope.key is not None:
-        headers["duto-key"] = envelope.key
-    if envelope.priority != DEFAULT_PRIORITY:
-        headers["duto-priority"] = envelope.priority
-    if envelope.ttl is not None:
-        headers["duto-ttl"] = max(1, _microseconds(envelope.ttl))
-    if envelope.blob is not None:
-        headers["duto-blob"] = envelope.blob
-    if envelope.hint is not None:
-        headers["duto-hint"] = envelope.hint
+    marks = {
+        "duto-sent-at": _microseconds(envelope.sent_at),
+        "duto-id": None if id_fits else envelope.id,
+        "duto-trace": None if envelope.trace == envelope.id else envelope.trace,
+        "duto-key": envelope.key,
+        "duto-priority": None if envelope.priority == DEFAULT_PRIORITY else envelope.priority,
+        "duto-ttl": envelope.ttl and max(1, _microseconds(envelope.ttl)),
+        "duto-blob": envelope.blob,
+        "duto-hint": envelope.hint,
+        "duto-attempts": stored.attempts or None,
+        "duto-strikes": stored.strikes or None,
+        "duto-alone": 1 if stored.alone else None,
+        "duto-error": stored.error or None,
+        "duto-traceback": stored.traceback or None,
+        "duto-died-at": _microseconds(stored.died_at) if stored.died_at else None,
+    }
+    headers: dict[str, Any] = {name: value for name, value in marks.items() if value is not None}
     if own := envelope.headers:
-        if len(own) <= PLAIN_HEADERS and all(map(_is_plain, own)):
-            headers.update(own)
-        else:
-            headers["duto-headers"] = msgspec.msgpack.encode(own)
+        are_plain = len(own) <= PLAIN_HEADERS and all(map(_is_plain, own))
+        headers.update(own if are_plain else {"duto-headers": pack(own)})
     return BasicProperties(
         content_type=envelope.content_type,
         headers=headers,
@@ -94,86 +118,44 @@ def new_properties(envelope: Envelope, marks: dict[str, Any] | None = None) -> B
     )
 
 
-def retry_properties(delivery: Delivery) -> BasicProperties:
-    marks = {
-        "duto-attempts": delivery.attempts,
-        "duto-strikes": delivery.strikes,
-        "duto-alone": int(delivery.alone),
-    }
-    return new_properties(delivery.envelope, {name: n for name, n in marks.items() if n})
-
-
-def renewed_properties(message: Received) -> BasicProperties:
-    """Its own, less its count of deliveries and what would misroute or refuse a copy."""
-    properties = copy(message.properties)
-    stale = ("x-delivery-count", *_ROUTING_HEADERS)
-    properties.headers = {k: v for k, v in (properties.headers or {}).items() if k not in stale}
-    properties.user_id = None
-    return properties
-
-
-def dead_properties(death: Death, now: float) -> BasicProperties:
-    envelope = death.delivery.envelope
-    crowded = len(msgspec.msgpack.encode(envelope.headers)) > CROWDED_BYTES
-    traceback = b"" if crowded else death.traceback.encode()[-TRACEBACK_BYTES:]
-    marks = {
-        "duto-attempts": death.delivery.attempts,
-        "duto-error": death.error.encode()[:ERROR_BYTES].decode(errors="ignore"),
-        "duto-traceback": traceback.decode(errors="ignore"),
-        "duto-died-at": _microseconds(now),
-    }
-    return new_properties(envelope, marks)
-
-
-def to_delivery(message: Received) -> Delivery:
+def read(message: Received) -> Stored:
     """Any program may have published it, so nothing in it is trusted to have the right type."""
-    properties = message.properties
-    headers = properties.headers or {}
-    id = message.id or new_id()
-    key, priority = headers.get("duto-key"), headers.get("duto-priority")
+    header, id = message.headers.get, message.id or new_id()
+    key, priority = header("duto-key"), header("duto-priority")
     if not isinstance(priority, int) or not 0 <= priority <= MAX_PRIORITY:
         priority = DEFAULT_PRIORITY
+    sent_at = _number(header("duto-sent-at")) / 1e6 or message.properties.timestamp
     envelope = Envelope(
         id,
-        _name(headers.get("duto-trace")) or id,
+        _name(header("duto-trace")) or id,
         message.body,
-        _content_type(properties.content_type),
-        sent_at=_sent_at(_number(headers.get("duto-sent-at")) / 1e6 or properties.timestamp),
+        _content_type(message.properties.content_type),
+        # Some programs write milliseconds, which as seconds are thousands of years away.
+        sent_at=float(sent_at) if sent_at and sent_at < END_OF_TIME else time.time(),
         priority=int(priority),
         key=key if key == "" else _name(key),
-        headers=_own_headers(headers) or None,
-        ttl=_number(headers.get("duto-ttl")) / 1e6 or None,
-        blob=_name(headers.get("duto-blob")),
-        hint=_name(headers.get("duto-hint"), MAX_HINT_BYTES),
+        headers=_own_headers(message.headers) or None,
+        ttl=_number(header("duto-ttl")) / 1e6 or None,
+        blob=_name(header("duto-blob")),
+        hint=_name(header("duto-hint"), MAX_HINT_BYTES),
     )
-    return Delivery(message.tag, envelope, *marks_of(message))
-
-
-def marks_of(message: Received) -> tuple[int, int, bool]:
-    """Its `attempts`, `strikes` and `alone`."""
-    header = (message.properties.headers or {}).get
-    attempts, strikes = _number(header("duto-attempts")), _number(header("duto-strikes"))
-    return min(attempts, 2**31), min(strikes, 2**31), bool(_number(header("duto-alone")))
-
-
-def to_dead_letter(message: Received) -> DeadLetter:
-    header = (message.properties.headers or {}).get
-    delivery = to_delivery(message)
-    return DeadLetter(
-        delivery.envelope,
-        delivery.attempts,
-        str(header("duto-error", "")),
-        str(header("duto-traceback", "")),
-        _number(header("duto-died-at")) / 1e6,
+    return Stored(
+        envelope,
+        attempts=min(_number(header("duto-attempts")), 2**31),
+        strikes=message.strikes,
+        alone=bool(_number(header("duto-alone"))),
+        error=str(header("duto-error", "")),
+        traceback=str(header("duto-traceback", "")),
+        died_at=min(_number(header("duto-died-at")) / 1e6, END_OF_TIME),
     )
 
 
 def _is_plain(name: str) -> bool:
     """Whether a header of this name can travel as an AMQP header, and mean nothing there."""
     return (
-        len(name.encode()) <= SHORT_STRING_BYTES
+        not name.startswith(_RESERVED_PREFIXES)
         and name not in _ROUTING_HEADERS
-        and not name.startswith(_RESERVED_PREFIXES)
+        and len(name.encode()) <= SHORT_STRING_BYTES
     )
 
 
@@ -184,24 +166,13 @@ def _own_headers(headers: dict[Any, Any]) -> dict[str, str]:
             found = msgspec.msgpack.decode(packed, type=dict[str, str])
     own, room = {}, MAX_HEADER_BYTES
     for name, value in found.items():
-        if (text := _as_text(value)) is not None:
-            size = len(name.encode()) + len(text.encode())
-            if size <= room:
+        with suppress(TypeError, ValueError, RecursionError):
+            plain = value.decode() if isinstance(value, bytes) else msgspec.to_builtins(value)
+            text = plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
+            if (size := len(name.encode()) + len(text.encode())) <= room:
                 own[name] = text
                 room -= size
     return own
-
-
-def _as_text(value: object) -> str | None:
-    if isinstance(value, str):
-        return value
-    try:
-        if isinstance(value, bytes):
-            return value.decode()
-        plain = msgspec.to_builtins(value)
-        return plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
-    except (TypeError, ValueError, RecursionError):
-        return None
 
 
 def _content_type(stated: str | bytes | None) -> str:
@@ -212,11 +183,6 @@ def _content_type(stated: str | bytes | None) -> str:
     if not charsets <= {"utf-8", "utf8", "us-ascii", "ascii"}:
         return stated
     return JSON if kind.endswith("+json") else _CONTENT_TYPES.get(kind, kind)
-
-
-def _sent_at(stated: float | None) -> float:
-    # Some programs write milliseconds, which as seconds are thousands of years away.
-    return float(stated) if stated and stated < END_OF_TIME else time.time()
 
 
 def _name(value: object, most_bytes: int = MAX_KEY_BYTES) -> str | None:

@@ -1,4 +1,7 @@
-"""Where Mono's System.Messaging, which runs over RabbitMQ, departs from MSMQ. Unused on Windows."""
+"""Where Mono's System.Messaging, which runs over RabbitMQ, departs from MSMQ.
+
+On Mono, Duto takes its client from here, so this folder must be on PYTHONPATH.
+"""
 
 import atexit
 import os
