@@ -35,6 +35,7 @@ def test_work_resumes_after_three_kills_of_the_broker_and_a_long_stall(own_serve
         project.write(TWO_FILTERS)
         runner = project.start("--lease", 3)
         eventually(lambda: "Running" in runner.log)
+        project.assert_once("out", [])  # Makes it, as a kill can break a queue that is being made.
         for outage in range(3):
             project.send("in", range(outage * 200, outage * 200 + 200))
             eventually(lambda outage=outage: str(outage * 200 + 20) in project.notes("calls"))
