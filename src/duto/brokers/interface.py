@@ -6,7 +6,7 @@ library's own exception out, or puts a password in its text.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
 from typing import ClassVar
 
@@ -83,18 +83,13 @@ class Queue(ABC):
             "Leave it out, or change the URL."
         )
 
+    @abstractmethod
     def forward(self, hops: Sequence[ForwardedHop]) -> None:
         """Durably add the outputs of hops from another broker, whatever the capacity.
 
         A store keeps a receipt for `RECEIPT_SECONDS` in the same commit, and drops a repeated
         hop whole.
         """
-        by_pipe: dict[str, list[Outgoing]] = {}
-        for hop in hops:
-            for output in hop.outputs:
-                by_pipe.setdefault(output.pipe, []).append(output)
-        for outputs in by_pipe.values():
-            self.send(outputs)
 
     @abstractmethod
     def exchange(self, round: Round) -> Reply:
@@ -119,7 +114,7 @@ class Queue(ABC):
         """
         return False
 
-    def doorbell(self) -> int | None:
+    def news_socket(self) -> int | None:
         """A socket that turns readable before `changed` turns true, which saves polling that."""
         return None
 
@@ -150,25 +145,17 @@ class Queue(ABC):
     def delete_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
         """Remove those dead letters, or all. Returns how many."""
 
+    @abstractmethod
     def values(self, prefixes: Sequence[str]) -> dict[str, Value]:
         """The named values whose names start with any of these. A plain queue may keep none."""
-        found = self.records().items()
-        return {name: Value(data) for name, data in found if name.startswith(tuple(prefixes))}
 
+    @abstractmethod
     def write(self, writes: Sequence[Write]) -> None:
         """Change named values in one commit, or raise `Conflict`.
 
         A plain queue, or a store in format 1, takes only `data` and `delete`, and gives only data.
         A repeat is applied again: a write that must happen once belongs in a round.
         """
-        self.write_records({write.name: write.data for write in writes})
-
-    def records(self) -> dict[str, bytes]:
-        """Every record, by name. There are a few for each pipe; a plain queue may keep none."""
-        return {}
-
-    def write_records(self, records: Mapping[str, bytes | None]) -> None:  # noqa: B027
-        """Set records in one commit. `None` removes one."""
 
     def guarantee(self) -> str:
         """What a runner says at start, where a hop is not simply atomic."""
@@ -219,17 +206,17 @@ class Store(Queue):
 
     features = frozenset(Feature)
 
+    @abstractmethod
     def format(self) -> int:
         """The format that the store is in now."""
-        return FORMAT
 
+    @abstractmethod
     def upgrade(self, progress: Callable[[int, int], None]) -> bool:
         """Bring the store to `FORMAT`, atomically or so that a repeat resumes.
 
         False, with nothing changed, if it is in an older format and a runner's lease is live.
         `progress` is told now and then how many messages are done, and of about how many.
         """
-        return True
 
     def pipes(self) -> list[str]:
         """Every pipe that was ever sent to or claimed from."""

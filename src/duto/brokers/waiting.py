@@ -20,16 +20,16 @@ def wait_for_change(
     broker: Queue, quiet_since: float, until: float, wakeup: socket.socket | None = None
 ) -> None:
     """Return when `changed` is worth asking, `wakeup` is readable, or it is `until`."""
-    doorbell, now = broker.doorbell(), clock.now()
+    news_socket, now = broker.news_socket(), clock.now()
     gap = LONGEST_SLEEP_SECONDS
-    if doorbell is None:
+    if news_socket is None:
         gap = min(max((now - quiet_since) / 200, QUICKEST_POLL_SECONDS), SLOWEST_POLL_SECONDS)
     seconds = max(0.0, min(gap, until - now))
-    if doorbell is None and wakeup is None:
+    if news_socket is None and wakeup is None:
         time.sleep(seconds)
         return
     with _Selector() as selector:
-        for source in (doorbell, wakeup):
+        for source in (news_socket, wakeup):
             if source is not None:
                 selector.register(source, selectors.EVENT_READ)
         selector.select(seconds)

@@ -118,11 +118,12 @@ def test_dead_letters_are_kept_retried_and_deleted(broker, runner):
 
 
 def test_long_lists_are_read_whole(broker, broker_name):
-    broker.send([message(n) for n in range(1200)])
+    count = 150 if broker_name == "azure" else 1200  # Azure's pages are of 32.
+    broker.send([message(n) for n in range(count)])
     arrange = sorted if broker_name == "azure" else list  # Azure keeps no order.
-    assert arrange(texts(broker.peek("in"))) == arrange(map(str, range(1200)))
-    settles_at(broker, Depth(ready=1200))
-    assert broker.purge("in", None) == 1200
+    assert arrange(texts(broker.peek("in"))) == arrange(map(str, range(count)))
+    settles_at(broker, Depth(ready=count))
+    assert broker.purge("in", None) == count
 
 
 def test_purge_takes_only_the_chosen_waiting_messages(broker, runner):

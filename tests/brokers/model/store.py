@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from duto.brokers.interface import (
     DEDUPE_SECONDS,
+    FORMAT,
     RATE_BURST_SECONDS,
     RECEIPT_SECONDS,
     RESEND_SECONDS,
@@ -382,6 +383,12 @@ class ModelStore(Store):
 
     def journal(self, name):
         return iter([data for _, data in reversed(self._journals[name])])
+
+    def format(self):
+        return FORMAT
+
+    def upgrade(self, progress):
+        return True
 
     def close(self):
         """There is no connection."""

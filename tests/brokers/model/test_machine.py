@@ -16,10 +16,8 @@ EXAMPLES_A_SEED = 10
 
 @pytest.fixture
 def subject(broker_name, servers, monkeypatch):
-    module = f"tests.brokers.model.{broker_name}"
-    if importlib.util.find_spec(module) is None:
-        pytest.skip("no subject yet")
-    return importlib.import_module(module).Subject(servers.shared(broker_name), monkeypatch)
+    module = importlib.import_module(f"tests.brokers.model.{broker_name}")
+    return module.Subject(servers.shared(broker_name), monkeypatch)
 
 
 def play(subject, examples, first_seed, phases):

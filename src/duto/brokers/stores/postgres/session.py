@@ -122,7 +122,7 @@ class Session:
         self._announced.clear()
         return pipes
 
-    def doorbell(self) -> int | None:
+    def news_socket(self) -> int | None:
         if self._connection is None or self._connection.closed:
             return None
         return self._connection.fileno()

@@ -137,8 +137,8 @@ class PostgresStore(PagedStore):
     def changed(self) -> bool:
         return not self._pipes_of_interest.isdisjoint(self._session.announcements())
 
-    def doorbell(self) -> int | None:
-        return self._session.doorbell()
+    def news_socket(self) -> int | None:
+        return self._session.news_socket()
 
     def depths(self, pipes: Sequence[str]) -> dict[str, Depth]:
         limits = dict.fromkeys(pipes)

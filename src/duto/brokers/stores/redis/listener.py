@@ -50,7 +50,7 @@ class Listener:
             return True
         return heard
 
-    def doorbell(self) -> int | None:
+    def news_socket(self) -> int | None:
         # redis-py has no public way to wait on a connection together with another socket.
         wire = getattr(self._connection, "_sock", None) if self._is_listening else None
         return wire.fileno() if wire else None

@@ -90,8 +90,8 @@ class RedisStore(PagedStore):
     def changed(self) -> bool:
         return self._listener.heard()
 
-    def doorbell(self) -> int | None:
-        return self._listener.doorbell()
+    def news_socket(self) -> int | None:
+        return self._listener.news_socket()
 
     def depths(self, pipes: Sequence[str]) -> dict[str, Depth]:
         depths, _ = self._client.read("depths", list[Depth], pipes=list(pipes))
