@@ -15,7 +15,7 @@ from duto.errors import DutoError, LeaseLost
 from duto.model.envelope import Envelope, new_id
 from duto.model.plan import DEFAULT_LEASE_SECONDS
 from duto.model.policy import expired
-from duto.model.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement
+from duto.model.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement, deliveries
 from duto.model.text import one_line, storable
 from duto.system import clock
 
@@ -43,7 +43,7 @@ class Receiver:
             reply = self._exchange(recover=True, claims=[Claim(pipe, min(limit, PAGE))])
             fresh: list[Delivery] = []
             dead: list[Death] = []
-            for delivery in reply.claimed.get(pipe, ()):
+            for delivery in deliveries(reply.claimed.get(pipe, ())):
                 if death := expired(delivery, reply.now):
                     dead.append(death)
                 else:

@@ -100,6 +100,8 @@ class Queue(ABC):
         - After `BrokerUnavailable` the caller repeats the same round. If the first had committed,
           the repeat applies nothing twice, and a store gives the same claims again. Only the
           repeat of a `last` round cannot tell, and may raise `LeaseLost` although it committed.
+        - A round without `needs_sync` may be answered before it is on disk. If it is then undone,
+          the lease's next round raises `LeaseLost`.
         - `Conflict` means that nothing was committed, and the round's number is still unused.
         - Recovery takes a lease's messages back all at once, and adds a strike to those of a
           runner. The messages of a runner's claim all have the same strikes, and with any they
@@ -199,6 +201,11 @@ class Store(Queue):
       group that counts none is queued. It is claimed with its parts, which go when it goes.
     - Purging, deleting or receiving a member discards its groups, with their parts and waiting
       messages, and in turn the groups that those name. Purging all of a join's pipe does too.
+
+    **Bundles.** A bundle means exactly what its messages would, one after another. A store keeps
+    it as one record, makes bundles of what is sent, and cuts them wherever their messages part
+    ways. A claim for far less than a bundle cuts it into pieces of that size once, so that the
+    rest is not written again for each. Each message of a claimed bundle has its own receipt.
 
     **Formats.** A store records its format, and the oldest format whose clients may use it. Every
     call checks both. Only `upgrade` changes them; until then, calls work in the older format.

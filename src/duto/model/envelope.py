@@ -63,7 +63,7 @@ class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """What the sender knew and the bytes do not say: `sep=;` for a table's row, or class names."""
 
 
-class Outgoing(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+class Outgoing(msgspec.Struct, array_like=True, omit_defaults=True, gc=False, tag=0):
     """A message on its way into a pipe."""
 
     pipe: str

@@ -1,9 +1,11 @@
 """What goes to a broker and what comes back."""
 
 import math
+from collections.abc import Iterable
 
 from msgspec import Struct, field
 
+from duto.model.bundle import Bundle
 from duto.model.envelope import MIB, Envelope, Outgoing
 
 CLAIM_BYTES = 8 * MIB
@@ -51,6 +53,34 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
     """It was in a call that failed with the culprit unknown."""
     parts: list[Envelope] | None = None
     """For a message with `envelope.original`: the parts of its group, sorted by path."""
+    part_bundles: list[Bundle] | None = None
+    """More of its parts, in any order."""
+
+    def parts_bytes(self) -> int:
+        bodies = sum(len(part.body) for part in self.parts or ())
+        return bodies + sum(len(bundle.packed) for bundle in self.part_bundles or ())
+
+    def all_parts(self) -> list[Envelope]:
+        """Sorted by path."""
+        parts = self.parts or []
+        if not self.part_bundles:
+            return parts
+        others = [part for bundle in self.part_bundles for part in bundle.envelopes()]
+        return sorted(parts + others, key=lambda part: part.groups[0].path if part.groups else b"")
+
+
+def deliveries(claimed: Iterable[Delivery | Bundle]) -> list[Delivery]:
+    """A bundle's messages can be settled one by one, like any others."""
+    found = []
+    for item in claimed:
+        if isinstance(item, Bundle):
+            numbered = enumerate(item.envelopes(), item.first)
+            found += [
+                Delivery(receipt, envelope, 0, item.strikes) for receipt, envelope in numbered
+            ]
+        else:
+            found.append(item)
+    return found
 
 
 class PutBack(Struct, gc=False):
@@ -74,6 +104,10 @@ class Settlement(Struct):
     done: list[Delivery] = []
     put_back: list[PutBack] = []
     dead: list[Death] = []
+    done_bundles: list[Bundle] = []
+    """Claimed bundles, or slices of them, whose messages are all done."""
+    returned_bundles: list[Bundle] = []
+    """Those to queue again just as they were claimed."""
 
 
 class Claim(Struct):
@@ -154,7 +188,8 @@ class Round(Struct, kw_only=True):
     """Counts from 1, which opens the lease. Every round renews it."""
     recover: bool = False
     """Put back the messages of expired leases. A receiver does so only for receivers."""
-    outputs: list[Outgoing] = []
+    outputs: list[Outgoing | Bundle] = []
+    """Only a store takes bundles."""
     settled: dict[str, Settlement] = {}
     claims: list[Claim] = []
     watch: dict[str, int] = {}
@@ -170,11 +205,16 @@ class Round(Struct, kw_only=True):
     last: bool = False
     """Close the lease, and put back unchanged whatever it still holds."""
 
+    @property
+    def needs_sync(self) -> bool:
+        """Otherwise it only claims and reports: if a power cut undoes it, no message is lost."""
+        return bool(self.outputs or self.settled or self.writes or self.last or self.number == 1)
+
 
 class Reply(Struct, kw_only=True):
     now: float
     """The broker's clock."""
-    claimed: dict[str, list[Delivery]] = {}
+    claimed: dict[str, list[Delivery | Bundle]] = {}
     """Has no entry for a pipe that gave nothing."""
     depths: dict[str, Depth] = {}
     ready_in: dict[str, float] = {}

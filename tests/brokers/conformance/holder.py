@@ -3,7 +3,7 @@
 import time
 
 from duto.model.envelope import TEXT, Envelope, Outgoing, new_id
-from duto.model.records import Claim, Death, Lease, PutBack, Round, Settlement
+from duto.model.records import Claim, Death, Lease, PutBack, Round, Settlement, deliveries
 from tests.project import eventually
 
 
@@ -13,7 +13,7 @@ def message(body, pipe="in", delay=0.0, id=None, **fields):
 
 
 def texts(items):
-    return [getattr(item, "envelope", item).body.decode() for item in items]
+    return [getattr(item, "envelope", item).body.decode() for item in deliveries(items)]
 
 
 def depth(broker, pipe="in"):
@@ -39,7 +39,9 @@ class Holder:
         return Round(lease=self.lease, number=self.number, **steps)
 
     def exchange(self, **steps):
-        return self.broker.exchange(self.round(**steps))
+        reply = self.broker.exchange(self.round(**steps))
+        reply.claimed = {pipe: deliveries(claimed) for pipe, claimed in reply.claimed.items()}
+        return reply
 
     def claim(self, limit=100, pipe="in", **steps):
         return self.exchange(claims=[Claim(pipe, limit)], **steps).claimed.get(pipe, [])
@@ -55,8 +57,8 @@ class Holder:
         eventually(enough, 30)
         return claimed
 
-    def finish(self, deliveries, outputs=(), pipe="in"):
-        self.exchange(settled={pipe: Settlement(done=list(deliveries))}, outputs=list(outputs))
+    def finish(self, done, outputs=(), pipe="in"):
+        self.exchange(settled={pipe: Settlement(done=list(done))}, outputs=list(outputs))
 
     def put_back(self, delivery, delay=0.0, pipe="in"):
         self.exchange(settled={pipe: Settlement(put_back=[PutBack(delivery, delay)])})

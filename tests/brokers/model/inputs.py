@@ -11,6 +11,7 @@ from duto.model.envelope import BYTES, MIB, Envelope, Membership, Outgoing
 from duto.model.records import Claim, Death, Entry, PutBack, Settlement, Tally, Write
 
 PIPES = ("in", "join", "last")
+OPTIONS = ("key", "delay", "priority", "dedupe", "ttl")
 NAMES = ("a/1", "a/2", "a%", "a_é", "b")
 TASTES = (
     ("done", "done", "split", "back", "dead"),
@@ -24,10 +25,10 @@ class Inputs:
         self._numbers = count()
         self.reseed(seed)
         # Each run has a taste of its own. Some are all plain messages, for the fast paths.
-        self._shares = {
-            option: self.pick(0, 0.2, 0.9) for option in ("key", "delay", "priority", "dedupe")
-        }
+        self._shares = {option: self.pick(0, 0, 0.2, 0.9) for option in OPTIONS}
         self._large_left = self.pick(0, 0, 0, 12)
+        if self.chance(0.3):
+            self._shares = dict.fromkeys(OPTIONS, 0) | {"key": self.pick(0, 0.5)}
         self._verdicts = self.pick(*TASTES)
 
     def reseed(self, seed):
@@ -62,7 +63,7 @@ class Inputs:
             "key": self._option("key", None, "a", "b"),
             "priority": self._option("priority", 3, 0, 7),
             "dedupe": self._option("dedupe", None, *"uvwxyz"),
-            "ttl": self.pick(None, 9.5),
+            "ttl": self._option("ttl", None, 9.5),
             "headers": self.pick(None, None, {"é": "'"}),
         }
         body = b"." * (3 * MIB * is_large) + id.encode()
@@ -77,7 +78,7 @@ class Inputs:
     def outputs(self, memberships=(), *, is_large=False):
         """As a worker makes them: a part that reaches its join is in no other group."""
         made = []
-        for _ in range(self.pick(0, 1, 1, 2, 3)):
+        for _ in range(self.pick(0, 1, 1, 2, 5)):
             pipe = self.pick(self.pipe(), *[member.join for member in memberships])
             step = self._random.randbytes(4)
             kept = [member for member in memberships if member.join == pipe][:1] or memberships
@@ -95,7 +96,9 @@ class Inputs:
     def settle(self, round, pipe, delivery):
         settlement = round.settled.setdefault(pipe, Settlement())
         verdict = self.pick(*self._verdicts)
-        if verdict == "back":
+        if verdict == "back" and self.chance(0.5):
+            settlement.put_back.append(PutBack(delivery))
+        elif verdict == "back":
             delivery.attempts, delivery.strikes = self.pick(0, 2), self.pick(0, 0, 1, 3, 3)
             delivery.alone = self.chance(0.2)
             settlement.put_back.append(PutBack(delivery, self._delay()))

@@ -1,17 +1,21 @@
 """Plays the same random calls on the model and on a real store, and compares the answers."""
 
 from copy import deepcopy
+from itertools import groupby
 
 import pytest
 from hypothesis import note
 from hypothesis import strategies as st
+from hypothesis.control import current_build_context
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import astuple, replace
 
 from duto.brokers.interface import DEDUPE_SECONDS, RECEIPT_SECONDS, RESEND_SECONDS
+from duto.brokers.stores.ranges import runs
 from duto.errors import Conflict, LeaseLost
+from duto.model.bundle import Bundle, bundled
 from duto.model.envelope import MIB, Outgoing
-from duto.model.records import ForwardedHop, Lease, Round, Tally
+from duto.model.records import ForwardedHop, Lease, PutBack, Round, Tally, deliveries
 from tests.brokers.model.inputs import PIPES, Inputs
 from tests.brokers.model.store import ModelStore
 
@@ -36,6 +40,8 @@ class Client:
         self.held = []
         """Each delivery's pipe, and the store's copy of it."""
         self.unanswered = None
+        self.bundles = {}
+        """For each message that it was given in a bundle: that, by the message's id."""
 
     def round(self, **steps):
         return Round(lease=self.lease, number=self.number + 1, **steps)
@@ -76,7 +82,7 @@ class Machine(RuleBasedStateMachine):
         return Lease(self.inputs.name("lease"), LEASE_SECONDS, is_runner)
 
     def both(self, method, *arguments):
-        note(f"    {method}{shorten(arguments)}")
+        show(method, arguments)
         self.compare(method, *arguments)
 
     def compare(self, method, *arguments):
@@ -130,9 +136,9 @@ class Machine(RuleBasedStateMachine):
             self.exchange(client, round)
 
     def exchange(self, client, round, *, lose_answer=False):
-        note(f"    {shorten(round)}")
+        show("exchange", round)
         expected = outcome(self.model.exchange, with_ids_as_receipts(round))
-        reply = outcome(client.store.exchange, deepcopy(round))
+        reply = outcome(client.store.exchange, self.in_bundles(client, deepcopy(round)))
         if isinstance(expected, tuple) or isinstance(reply, tuple):
             assert reply == expected
         else:
@@ -150,7 +156,24 @@ class Machine(RuleBasedStateMachine):
             gone = {delivery.envelope.id for delivery in settled_in(round)}
             client.number = round.number
             client.held = [(pipe, d) for pipe, d in client.held if d.envelope.id not in gone]
-            client.held += [(pipe, d) for pipe in PIPES for d in reply.claimed.get(pipe, ())]
+            for pipe, item in [(p, item) for p in PIPES for item in reply.claimed.get(p, ())]:
+                for delivery in deliveries([item]):
+                    client.held.append((pipe, delivery))
+                    client.bundles[delivery.envelope.id] = item if type(item) is Bundle else None
+
+    def in_bundles(self, client, round):
+        """The same round. The model knows nothing of bundles, so they can change no answer."""
+        if self.inputs.chance(0.8):
+            round.outputs = bundled(round.outputs)
+        for settled in round.settled.values() if self.inputs.chance(0.8) else ():
+            held = {d.envelope.id: d for _, d in client.held if client.bundles[d.envelope.id]}
+            done = [d for d in settled.done if d.envelope.id in held]
+            back = [b for b in settled.put_back if b == PutBack(held.get(b.delivery.envelope.id))]
+            settled.done = [delivery for delivery in settled.done if delivery not in done]
+            settled.put_back = [each for each in settled.put_back if each not in back]
+            settled.done_bundles = slices(client, done)
+            settled.returned_bundles = slices(client, [each.delivery for each in back])
+        return round
 
     def set_ordered(self):
         self.both("set_ordered", self.inputs.pipe(), self.inputs.chance(0.7))
@@ -202,6 +225,17 @@ def outcome(method, *arguments):
         return Conflict, sorted(conflict.names)
 
 
+def slices(client, members):
+    members = sorted(members, key=lambda delivery: delivery.receipt)
+    found = []
+    for _, same in groupby(members, lambda delivery: id(client.bundles[delivery.envelope.id])):
+        same = list(same)
+        whole = client.bundles[same[0].envelope.id]
+        for first, last in runs([delivery.receipt - whole.first for delivery in same]):
+            found.append(whole.slice(first, last + 1))
+    return found
+
+
 def settled_in(round):
     for settlement in round.settled.values():
         yield from settlement.done
@@ -215,8 +249,9 @@ def with_ids_as_receipts(round):
     return round
 
 
-def shorten(arguments):
-    return repr(arguments).replace("." * 3 * MIB, "(3 MiB)")
+def show(method, arguments):
+    if current_build_context().is_final:
+        note(f"    {method} {arguments!r}".replace("." * 3 * MIB, "(3 MiB)"))
 
 
 def brief(envelope):
@@ -225,19 +260,12 @@ def brief(envelope):
 
 
 def claimed(reply):
-    return {
-        pipe: [
-            (
-                brief(d.envelope),
-                d.attempts,
-                d.strikes,
-                d.alone,
-                d.parts and list(map(brief, d.parts)),
-            )
-            for d in deliveries
-        ]
-        for pipe, deliveries in reply.claimed.items()
-    }
+    return {pipe: list(map(described, deliveries(items))) for pipe, items in reply.claimed.items()}
+
+
+def described(d):
+    parts = None if d.parts is None else list(map(brief, d.all_parts()))
+    return brief(d.envelope), d.attempts, d.strikes, d.alone, parts
 
 
 def compare_replies(reply, expected, round, *, is_repeat):

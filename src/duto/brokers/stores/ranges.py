@@ -1,10 +1,18 @@
 """Naming many messages by a few ranges of their numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from duto.model.bundle import Bundle
+from duto.model.records import Delivery
+
+Range = tuple[int, int]
+"""The first number and the last."""
 
 
-def runs(numbers: list[int]) -> Iterator[tuple[int, int]]:
-    """One or more sorted numbers as unbroken ranges, each with its first and last."""
+def runs(numbers: list[int]) -> Iterator[Range]:
+    """Sorted numbers as unbroken ranges."""
+    if not numbers:
+        return
     first = last = numbers[0]
     for number in numbers[1:]:
         if number != last + 1:
@@ -12,3 +20,14 @@ def runs(numbers: list[int]) -> Iterator[tuple[int, int]]:
             first = number
         last = number
     yield first, last
+
+
+def ranges_of(claimed: Iterable[Delivery | Bundle]) -> list[Range]:
+    """For a store whose receipts are numbers."""
+    singles, ranges = [], []
+    for item in claimed:
+        if isinstance(item, Bundle):
+            ranges.append((item.first, item.first + len(item) - 1))
+        else:
+            singles.append(int(item.receipt))
+    return [*ranges, *runs(sorted(singles))]

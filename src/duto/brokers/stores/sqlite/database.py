@@ -29,17 +29,24 @@ class Database:
         self.path = path
         self._create = create
         self._connection: apsw.Connection | None = None
+        self._syncs = True
         self._version_seen = 0
         self._in_use = threading.RLock()
         with _registry_lock:
             _databases.add(self)
 
     @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[tuple[apsw.Connection, int]]:
+    def transaction(
+        self, *, write: bool, sync: bool = True
+    ) -> Iterator[tuple[apsw.Connection, int]]:
         """Gives the format too, since another process may upgrade the file at any time."""
         with self._in_use:
             try:
                 connection = self._connection or self._connect()
+                if write and sync != self._syncs:
+                    # Whoever holds an unsynced claim is on this machine, so a power cut ends it.
+                    connection.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+                    self._syncs = sync
                 with _transaction(connection, write=write):
                     yield connection, self._format(connection)
             except apsw.Error as error:
@@ -86,7 +93,7 @@ class Database:
         except BaseException:
             connection.close(force=True)
             raise
-        self._connection = connection
+        self._connection, self._syncs = connection, True
         return connection
 
     def _is_new(self, connection: apsw.Connection) -> bool:

@@ -4,13 +4,17 @@ from collections import Counter
 from typing import Any
 
 import apsw
+from msgspec.structs import replace
 
+from duto.brokers.stores.sqlite.bundles import unpack_bundle
+from duto.model.bundle import Bundle
 from duto.model.envelope import Envelope, Outgoing, pack, unpack
-from duto.model.records import Group, OpenGroups
+from duto.model.records import Delivery, Group, OpenGroups
 
 
 class Groups:
-    def __init__(self, db: apsw.Connection, now: float) -> None:
+    def __init__(self, db: apsw.Connection, now: float, count_column: str) -> None:
+        self._count = count_column
         self._db = db
         self._now = now
         self._changes: Counter[str] = Counter()
@@ -24,12 +28,25 @@ class Groups:
         for member in envelope.groups or ():
             if member.join == message.pipe:
                 self._db.execute(
-                    "INSERT INTO parts SELECT id, ?, ? FROM groups WHERE id = ?",
+                    "INSERT INTO parts (group_id, path, envelope) "
+                    "SELECT id, ?, ? FROM groups WHERE id = ?",
                     (member.path, pack(envelope), member.group),
                 )
                 return self._db.changes() > 0
             self._changes[member.group] += 1
         return envelope.original is not None
+
+    def absorb_bundle(self, bundle: Bundle) -> bool:
+        """As `absorb`."""
+        for join, group in bundle.groups or ():
+            if join == bundle.pipe:
+                self._db.execute(
+                    "INSERT INTO parts SELECT id, x'', ?, ? FROM groups WHERE id = ?",
+                    (pack(replace(bundle, sent_at=self._now)), len(bundle), group),
+                )
+                return self._db.changes() > 0
+            self._changes[group] += len(bundle)
+        return False
 
     def _open(self, caller: Outgoing) -> bool:
         """False if the group is open already."""
@@ -37,7 +54,8 @@ class Groups:
         self._db.execute("INSERT OR IGNORE INTO groups VALUES (?, ?, ?, ?, 0)", (envelope.id, *row))
         if not self._db.changes():
             return False
-        self._db.execute("INSERT INTO parts VALUES (?, NULL, ?)", (envelope.id, pack(envelope)))
+        waiting = envelope.id, pack(envelope)
+        self._db.execute("INSERT INTO parts (group_id, envelope) VALUES (?, ?)", waiting)
         self._changes[envelope.id] += 0
         return True
 
@@ -47,6 +65,10 @@ class Groups:
             self._changes[member.group] -= 1
         if envelope.original is not None:
             self._drop_parts(envelope.id)
+
+    def leave_bundle(self, bundle: Bundle) -> None:
+        for _, group in bundle.groups or ():
+            self._changes[group] -= len(bundle)
 
     def discard(self, envelope: Envelope) -> None:
         """This message has left the pipeline, so its groups can never be whole."""
@@ -75,17 +97,24 @@ class Groups:
         self._changes.clear()
         return [callers[number] for number in sorted(callers)]
 
-    def parts(self, group: str) -> list[Envelope]:
+    def add_parts(self, call: Delivery) -> None:
         rows = self._db.execute(
-            "SELECT envelope FROM parts WHERE group_id = ? ORDER BY path", (group,)
+            f"SELECT {self._count}, envelope FROM parts WHERE group_id = ? ORDER BY path",
+            (call.envelope.id,),
         )
-        return [unpack(packed) for (packed,) in rows]
+        call.parts, call.part_bundles = [], []
+        for count, packed in rows:
+            if count > 1:
+                call.part_bundles.append(unpack_bundle(packed))
+            else:
+                call.parts.append(unpack(packed))
 
     def summary(self, pipe: str, limit: int) -> OpenGroups:
         count = self._db.execute("SELECT count(*) FROM groups WHERE pipe = ?", (pipe,)).get
         rows = self._db.execute(
             "SELECT id, trace, opened_at, "
-            "(SELECT count(path) FROM parts WHERE group_id = groups.id), pending "
+            f"(SELECT coalesce(sum({self._count}), 0) FROM parts "
+            "WHERE group_id = groups.id AND path NOT NULL), pending "
             "FROM groups WHERE pipe = ? ORDER BY opened_at LIMIT ?",
             (pipe, limit),
         )

@@ -4,12 +4,14 @@ import os
 import socket
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import apsw
 import msgspec
 
+from duto.brokers.stores.ranges import Range, ranges_of
 from duto.brokers.stores.sqlite.queue import Queues
 from duto.errors import LeaseLost
 from duto.model.records import Lease, Reply, Round
@@ -43,7 +45,7 @@ class Leases:
         return LeaseRow(self._db.last_insert_rowid(), 0, 0)
 
     def renew(self, number: int, round: Round, reply: Reply) -> None:
-        claimed = msgspec.json.encode([d.receipt for each in reply.claimed.values() for d in each])
+        claimed = msgspec.json.encode(ranges_of(chain(*reply.claimed.values())))
         self._db.execute(
             "UPDATE leases SET expires_at = ?, round = ?, last_claimed = ?, "
             "note = coalesce(?, note) WHERE number = ?",
@@ -53,11 +55,13 @@ class Leases:
     def repeat(self, number: int, round: Round) -> Reply:
         """The round had committed although it reported a fault."""
         kept = self._db.execute("SELECT last_claimed FROM leases WHERE number = ?", (number,)).get
-        last_claimed, reply = msgspec.json.decode(kept, type=set[int]), Reply(now=self._now)
+        ranges = msgspec.json.decode(kept, type=list[Range])
+        receipts = {seq for first, last in ranges for seq in range(first, last + 1)}
+        reply = Reply(now=self._now)
         for claim in round.claims:
             held = self._queues.in_flight(claim.pipe, number)
-            if again := [delivery for delivery in held if delivery.receipt in last_claimed]:
-                reply.claimed[claim.pipe] = again
+            if again := [delivery for delivery in held if delivery.receipt in receipts]:
+                reply.claimed[claim.pipe] = [*again]
         return reply
 
     def close(self, number: int, *, strike: bool) -> None:

@@ -15,7 +15,9 @@ class PipeRow(Struct):
 class Pipes:
     def __init__(self, db: apsw.Connection, format: int) -> None:
         self._db = db
-        self._has_counts = format > 1
+        self.has_counts = format > 1
+        """Format 1 keeps no load, and has no bundles."""
+        self.count_column = "count" if format > 1 else "1"
         self._table = "pipe_state" if format > 1 else "pipes"
         self._rows: dict[str, PipeRow] = {}
 
@@ -41,12 +43,12 @@ class Pipes:
 
     def load(self, pipe: PipeRow) -> int | None:
         """Its messages that are not dead, if the store's format counts them."""
-        if not self._has_counts:
+        if not self.has_counts:
             return None
         return int(self._db.execute("SELECT load FROM pipe_state WHERE id = ?", (pipe.id,)).get)
 
     def add_load(self, pipe: PipeRow, change: int) -> None:
-        if self._has_counts:
+        if self.has_counts:
             self._update(pipe, "load = load + ?", change)
 
     def add_tally(self, pipe: PipeRow, tally: Tally) -> None:

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import apsw
 import msgspec
+from msgspec.structs import replace
 
-from duto.brokers.stores.ranges import runs
+from duto.brokers.stores.ranges import Range, ranges_of, runs
+from duto.brokers.stores.sqlite.bundles import Place, cut, isolate, put, unpack_bundle
 from duto.brokers.stores.sqlite.groups import Groups
 from duto.brokers.stores.sqlite.pipes import PipeRow, Pipes
 from duto.brokers.stores.sqlite.schema import State
+from duto.model.bundle import Bundle, is_small_claim, one_by_one
 from duto.model.envelope import Envelope, Outgoing, pack, unpack, unpack_all
 from duto.model.records import (
     CLAIM_BYTES,
@@ -21,12 +24,15 @@ from duto.model.records import (
     Delivery,
     Depth,
     PutBack,
+    deliveries,
     most_suspects,
 )
 
 READY, DELAYED, HELD, IN_FLIGHT, DEAD = map(int, State)
 EVERYTHING = 2**62
 PAGE = 500
+
+Claimed = list[Delivery | Bundle]
 
 
 class Stored(NamedTuple):
@@ -44,11 +50,30 @@ class Queues:
         self._now_ms = math.floor(now * 1000)
         self._pipes = pipes
         self._groups = groups
+        self._count = pipes.count_column
 
-    def add(self, name: str, messages: Sequence[Outgoing]) -> None:
+    def add(self, name: str, additions: Sequence[Outgoing | Bundle]) -> None:
         pipe = self._pipes[name]
+        for kind, run in groupby(additions, type):
+            items: list[Any] = list(run)
+            if kind is Outgoing or (pipe.ordered and any(bundle.keys for bundle in items)):
+                self._add_messages(pipe, items if kind is Outgoing else list(one_by_one(items)))
+            else:
+                self._add_bundles(pipe, items)
+
+    def _next_seq(self) -> int:
+        return int(self._db.execute("SELECT coalesce(max(seq), 0) + 1 FROM messages").get)
+
+    def _add_bundles(self, pipe: PipeRow, bundles: list[Bundle]) -> None:
+        firsts = list(accumulate(map(len, bundles), initial=self._next_seq()))
+        self._pipes.add_load(pipe, firsts[-1] - firsts[0])
+        for bundle, first in zip(bundles, firsts, strict=False):
+            stamped = replace(bundle, first=first, sent_at=self._now)
+            put(self._db, (pipe.id, READY, -bundle.priority), stamped)
+
+    def _add_messages(self, pipe: PipeRow, messages: Sequence[Outgoing]) -> None:
         self._pipes.add_load(pipe, len(messages))
-        first = self._db.execute("SELECT coalesce(max(seq), 0) + 1 FROM messages").get
+        first = self._next_seq()
         envelopes = [message.envelope for message in messages]
         for envelope in envelopes:
             envelope.sent_at = self._now
@@ -74,68 +99,78 @@ class Queues:
             self._index_keys(pipe, [(seq, message.envelope) for seq, message in numbered])
         self._enqueue(pipe, [PutBack(Delivery(seq, m.envelope), m.delay) for seq, m in numbered])
 
-    def claim(self, name: str, lease: int, limit: int, *, is_runner: bool) -> list[Delivery]:
+    def claim(self, name: str, lease: int, limit: int, *, is_runner: bool) -> Claimed:
         pipe = self._pipes[name]
         self._wake_due(pipe)
-        claimed = self._read_at_once(pipe, limit)
-        if claimed is None:
-            claimed = self._read_by_row(pipe, limit, is_runner=is_runner)
+        claimed = self._read_at_once(pipe, limit) or self._read_by_row(pipe, limit, is_runner)
         if claimed:
+            last = claimed[-1]
+            priority = last.priority if isinstance(last, Bundle) else last.envelope.priority
             taken = (
                 f"FROM queue WHERE pipe = :pipe AND state = {READY} AND (place, seq) <= (:p, :s)"
             )
-            last = claimed[-1]
             self._db.execute(
                 f"INSERT INTO queue SELECT pipe, {IN_FLIGHT}, :lease, seq, priority, attempts, "
-                f"strikes, alone, 0 {taken}; DELETE {taken}",
-                {"pipe": pipe.id, "lease": lease, "p": -last.envelope.priority, "s": last.receipt},
+                f"strikes, alone, 0 {', count' * self._pipes.has_counts} {taken}; DELETE {taken}",
+                {"pipe": pipe.id, "lease": lease, "p": -priority, "s": ranges_of([last])[0][1]},
             )
         return claimed
 
-    def _read_at_once(self, pipe: PipeRow, limit: int) -> list[Delivery] | None:
-        """The next ready messages, unless one is large, has failed before or calls a join."""
+    def _read_at_once(self, pipe: PipeRow, limit: int) -> Claimed:
+        """The next ready messages, if all are small, single, untried and call no join."""
+        if self._db.execute(f"SELECT {self._count} {_NEXT_READY}", (pipe.id, 1)).get != 1:
+            return []
         count, plain, seqs, packed = self._db.execute(
             "SELECT count(*), count(plain), json_group_array(seq), "
             "CAST(group_concat(plain, '') AS BLOB) FROM (SELECT seq, iif(attempts + strikes + "
-            f"alone = 0 AND length(envelope) <= ?3, envelope, NULL) AS plain {_NEXT_READY})",
+            f"alone + {self._count} = 1 AND length(envelope) <= ?3, envelope, NULL) AS plain "
+            f"{_NEXT_READY})",
             (pipe.id, limit, CLAIM_BYTES // max(limit, 1000)),
         ).get
-        if plain < count:
-            return None
-        envelopes = unpack_all(count, packed or b"")
+        envelopes = unpack_all(count, packed or b"") if plain == count else []
         if any(map(attrgetter("original"), envelopes)):
-            return None
+            return []
         return list(map(Delivery, msgspec.json.decode(seqs), envelopes))
 
-    def _read_by_row(self, pipe: PipeRow, limit: int, *, is_runner: bool) -> list[Delivery]:
-        claimed: list[Delivery] = []
-        size = 0
-        cursor = self._db.execute(f"SELECT {_DELIVERY} {_NEXT_READY}", (pipe.id, limit))
-        for seq, packed, attempts, strikes, alone in cursor:
+    def _read_by_row(self, pipe: PipeRow, limit: int, is_runner: bool) -> Claimed:
+        claimed: Claimed = []
+        taken = size = 0
+        cursor = self._db.execute(f"SELECT {self._count}, {_ROW} {_NEXT_READY}", (pipe.id, limit))
+        for count, seq, packed, attempts, strikes, alone in cursor:
             if is_runner and claimed and strikes != claimed[0].strikes:
                 break
-            claimed.append(self._delivery(seq, packed, attempts, strikes, alone))
-            size += len(packed) + sum(len(part.body) for part in claimed[-1].parts or ())
-            is_enough = is_runner and strikes and len(claimed) == most_suspects(strikes)
-            if size > CLAIM_BYTES or is_enough:
+            if is_runner and strikes:
+                limit = min(limit, most_suspects(strikes))
+            claimed.append(item := self._item(count, seq, packed, attempts, strikes, alone))
+            taken += count
+            size += len(packed) + (0 if isinstance(item, Bundle) else item.parts_bytes())
+            if taken >= limit or size > CLAIM_BYTES:
                 break
         cursor.close()
+        if taken > limit and isinstance(item, Bundle):
+            wanted = count - (taken - limit)
+            starts = range(wanted, count, limit if is_small_claim(limit, count) else count)
+            cut(self._db, (pipe.id, READY, -item.priority), seq, starts)
+            claimed[-1] = item.slice(0, wanted)
         return claimed
 
-    def _delivery(
-        self, seq: int, packed: bytes, attempts: int, strikes: int, alone: int
-    ) -> Delivery:
-        envelope = unpack(packed)
-        parts = None if envelope.original is None else self._groups.parts(envelope.id)
-        return Delivery(seq, envelope, attempts, strikes, alone == 1, parts)
+    def _item(
+        self, count: int, seq: int, packed: bytes, attempts: int, strikes: int, alone: int
+    ) -> Delivery | Bundle:
+        if count > 1:
+            return replace(unpack_bundle(packed), strikes=strikes)
+        delivery = Delivery(seq, unpack(packed), attempts, strikes, alone == 1)
+        if delivery.envelope.original is not None:
+            self._groups.add_parts(delivery)
+        return delivery
 
     def in_flight(self, name: str, lease: int) -> list[Delivery]:
         rows = self._db.execute(
-            f"SELECT {_DELIVERY} FROM queue JOIN messages USING (seq) "
+            f"SELECT {self._count}, {_ROW} FROM queue JOIN messages USING (seq) "
             f"WHERE pipe = ? AND state = {IN_FLIGHT} AND place = ? ORDER BY priority DESC, seq",
             (self._pipes[name].id, lease),
         )
-        return [self._delivery(*row) for row in rows]
+        return deliveries([self._item(*row) for row in rows])
 
     def _wake_due(self, pipe: PipeRow) -> None:
         # In bites, so that a million falling due at once hold the lock for no long time.
@@ -159,23 +194,34 @@ class Queues:
         ).get
         return None if due is None else max(0.0, due / 1000 - self._now)
 
-    def finish(self, name: str, lease: int, done: Sequence[Delivery]) -> None:
-        pipe = self._pipes[name]
-        ranges = list(runs(sorted([int(delivery.receipt) for delivery in done])))
-        self._pipes.add_load(pipe, -len(done))
-        self._unqueue(pipe, lease, ranges)
+    def finish(self, name: str, lease: int, done: Sequence[Delivery | Bundle]) -> None:
+        pipe, ranges = self._pipes[name], ranges_of(done)
+        self._pipes.add_load(pipe, sum(first - last - 1 for first, last in ranges))
+        self._unqueue((pipe.id, IN_FLIGHT, lease), ranges)
         self._db.executemany("DELETE FROM messages WHERE seq BETWEEN ? AND ?", ranges)
         if pipe.ordered:
-            self._release_keys(pipe, [(int(d.receipt), d.envelope) for d in done])
+            self._release_keys(pipe, [(int(d.receipt), d.envelope) for d in deliveries(done)])
 
     def put_back(self, name: str, lease: int, returns: Sequence[PutBack]) -> None:
         pipe = self._pipes[name]
-        self._unqueue(pipe, lease, runs(sorted(int(r.delivery.receipt) for r in returns)))
+        self._unqueue((pipe.id, IN_FLIGHT, lease), _each(r.delivery for r in returns))
         self._enqueue(pipe, returns)
+
+    def return_bundles(self, name: str, lease: int, bundles: Sequence[Bundle]) -> None:
+        pipe, ranges = self._pipes[name], ranges_of(bundles)
+        if pipe.ordered:
+            self.put_back(name, lease, list(map(PutBack, deliveries(bundles))))
+            return
+        isolate(self._db, (pipe.id, IN_FLIGHT, lease), ranges)
+        self._db.executemany(
+            f"UPDATE queue SET state = {READY}, place = -priority WHERE {_RANGE}",
+            [(pipe.id, IN_FLIGHT, lease, *range) for range in ranges],
+        )
 
     def bury(self, name: str, lease: int, deaths: Sequence[Death]) -> None:
         pipe = self._pipes[name]
         self._pipes.add_load(pipe, -len(deaths))
+        self._isolate((pipe.id, IN_FLIGHT, lease), _each(death.delivery for death in deaths))
         for death in deaths:
             seq = death.delivery.receipt
             self._db.execute(
@@ -195,9 +241,9 @@ class Queues:
             self._db.execute(f"UPDATE queue SET strikes = strikes + ? {held}", (strike,))
             if not pipe.ordered:
                 self._db.execute(f"UPDATE queue SET state = {READY}, place = -priority {held}")
-            elif deliveries := self.in_flight(name, lease):
+            elif returning := self.in_flight(name, lease):
                 # One that was claimed before the pipe became ordered may have to wait its turn.
-                self.put_back(name, lease, list(map(PutBack, deliveries)))
+                self.put_back(name, lease, list(map(PutBack, returning)))
 
     def revive(self, name: str, dead: Sequence[Stored]) -> None:
         pipe = self._pipes[name]
@@ -233,12 +279,18 @@ class Queues:
             return []
         start = after[:2] if after else (-EVERYTHING, 0)
         cursor = self._db.execute(
-            "SELECT place, seq, envelope FROM queue JOIN messages USING (seq) "
+            f"SELECT place, seq, {self._count}, envelope FROM queue JOIN messages USING (seq) "
             "WHERE pipe = ? AND state = ? AND (place, seq) > (?, ?) AND place <= ? "
             f"ORDER BY place, seq LIMIT {PAGE}",
             (pipe.id, state, *start, self._now_ms if due_only else EVERYTHING),
         )
-        return [Stored(place, seq, unpack(packed)) for place, seq, packed in within_size(cursor)]
+        page: list[Stored] = []
+        for place, last, count, packed in within_size(cursor):
+            envelopes = unpack_bundle(packed).envelopes() if count > 1 else [unpack(packed)]
+            page += [Stored(place, *each) for each in enumerate(envelopes, last + 1 - count)]
+            if len(page) >= PAGE:
+                break
+        return page
 
     def dead_letter(self, name: str, stored: Stored) -> DeadLetter:
         details = self._db.execute(
@@ -256,7 +308,7 @@ class Queues:
         if (pipe := self._pipes.find(name)) is None:
             return Depth()
         ready, due, held, delayed, in_flight, dead = self._db.execute(
-            _DEPTH, (pipe.id, limit, self._now_ms)
+            _DEPTH.format(count=self._count), (pipe.id, limit, self._now_ms)
         ).get
         return Depth(ready + due, held, delayed, in_flight, dead)
 
@@ -270,6 +322,12 @@ class Queues:
             self._db.execute(f"{_UNHOLD} AND pipe = ?2", (self._now_ms, pipe.id))
             self._db.execute("DELETE FROM keyed WHERE pipe = ?", (pipe.id,))
             return
+        bundles = self._db.execute(
+            f"SELECT state, place, seq, {self._count} AS n FROM queue WHERE pipe = ? AND n > 1",
+            (pipe.id,),
+        )
+        for state, place, seq, count in list(bundles):
+            cut(self._db, (pipe.id, state, place), seq, range(1, count))
         rows = self._db.execute(
             "SELECT seq, envelope FROM queue JOIN messages USING (seq) WHERE pipe = ?", (pipe.id,)
         )
@@ -294,20 +352,23 @@ class Queues:
                 state, place = (DELAYED, due) if due else (READY, -envelope.priority)
             marks = (message.attempts, message.strikes, message.alone)
             rows.append((pipe.id, state, place, message.receipt, envelope.priority, *marks, due))
-        self._db.executemany("INSERT INTO queue VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
-
-    def _unqueue(self, pipe: PipeRow, lease: int, ranges: Iterable[tuple[int, int]]) -> None:
         self._db.executemany(
-            f"DELETE FROM queue WHERE pipe = ? AND state = {IN_FLIGHT} AND place = ? "
-            "AND seq BETWEEN ? AND ?",
-            [(pipe.id, lease, first, last) for first, last in ranges],
+            "INSERT INTO queue (pipe, state, place, seq, priority, attempts, strikes, alone, due) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            rows,
         )
+
+    def _isolate(self, place: Place, ranges: Sequence[Range]) -> None:
+        if self._pipes.has_counts:
+            isolate(self._db, place, ranges)
+
+    def _unqueue(self, place: Place, ranges: Sequence[Range]) -> None:
+        self._isolate(place, ranges)
+        self._db.executemany(f"DELETE FROM queue WHERE {_RANGE}", [(*place, *r) for r in ranges])
 
     def _forget(self, pipe: PipeRow, state: int, stored: Sequence[Stored]) -> None:
-        self._db.executemany(
-            "DELETE FROM queue WHERE pipe = ? AND state = ? AND place = ? AND seq = ?",
-            [(pipe.id, state, place, seq) for place, seq, _ in stored],
-        )
+        for place, there in groupby(stored, attrgetter("place")):
+            self._unqueue((pipe.id, state, place), list(runs([message.seq for message in there])))
         if state == DEAD:
             self._db.executemany("DELETE FROM deaths WHERE seq = ?", [(s.seq,) for s in stored])
 
@@ -333,7 +394,8 @@ class Queues:
         )
 
 
-_DELIVERY = "seq, envelope, attempts, strikes, alone"
+_ROW = "seq, envelope, attempts, strikes, alone"
+_RANGE = "pipe = ? AND state = ? AND place = ? AND seq BETWEEN ? AND ?"
 _NEXT_READY = (
     f"FROM queue JOIN messages USING (seq) WHERE pipe = ?1 AND state = {READY} "
     "ORDER BY place, seq LIMIT ?2"
@@ -347,7 +409,8 @@ _UNHOLD = (
     f"place = iif(due > ?1, due, -priority) WHERE state = {HELD}"
 )
 _DEPTH = "SELECT " + ", ".join(
-    f"(SELECT count(*) FROM (SELECT 1 FROM queue WHERE pipe = ?1 AND {condition} LIMIT ?2))"
+    "(SELECT coalesce(sum(n), 0) FROM "
+    f"(SELECT {{count}} AS n FROM queue WHERE pipe = ?1 AND {condition} LIMIT ?2))"
     for condition in (
         f"state = {READY}",
         f"state = {DELAYED} AND place <= ?3",
@@ -357,6 +420,10 @@ _DEPTH = "SELECT " + ", ".join(
         f"state = {DEAD}",
     )
 )
+
+
+def _each(settled: Iterable[Delivery]) -> list[Range]:
+    return [(int(delivery.receipt), int(delivery.receipt)) for delivery in settled]
 
 
 def within_size(cursor: apsw.Cursor) -> list[Any]:

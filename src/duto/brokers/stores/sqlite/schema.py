@@ -101,6 +101,8 @@ MIGRATIONS = [
     INSERT INTO format VALUES (2);
     ALTER TABLE pipes RENAME TO pipe_state;
     ALTER TABLE pipe_state ADD load INTEGER NOT NULL DEFAULT 0;  -- its messages that are not dead
+    ALTER TABLE queue ADD count INTEGER NOT NULL DEFAULT 1;  -- over 1 for a bundle
+    ALTER TABLE parts ADD count INTEGER NOT NULL DEFAULT 1;
     ALTER TABLE records RENAME TO named_values;
     ALTER TABLE named_values ADD count INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE named_values ADD version INTEGER NOT NULL DEFAULT 1;
@@ -121,7 +123,8 @@ def migrate(db: apsw.Connection, found: int, progress: Callable[[int, int], None
     for (pipe,) in list(db.execute("SELECT id FROM pipe_state")):
         progress(done, total)
         count, load = db.execute(
-            f"SELECT count(*), total(state != {State.DEAD}) FROM queue WHERE pipe = ?", (pipe,)
+            f"SELECT count(*), total(count * (state != {State.DEAD})) FROM queue WHERE pipe = ?",
+            (pipe,),
         ).get
         db.execute("UPDATE pipe_state SET load = ? WHERE id = ?", (load, pipe))
         done += count

@@ -59,8 +59,8 @@ class SqliteStore(PagedStore):
         self._processes_checked_at = -math.inf
 
     @contextmanager
-    def _transaction(self, *, write: bool) -> Iterator[Transaction]:
-        with self._database.transaction(write=write) as (db, format):
+    def _transaction(self, *, write: bool, sync: bool = True) -> Iterator[Transaction]:
+        with self._database.transaction(write=write, sync=sync) as (db, format):
             yield Transaction(db, self._clock(), format)
 
     def format(self) -> int:
@@ -84,7 +84,7 @@ class SqliteStore(PagedStore):
             tx.forward(hops)
 
     def exchange(self, round: Round) -> Reply:
-        with self._transaction(write=True) as tx:
+        with self._transaction(write=True, sync=round.needs_sync) as tx:
             changes_before = tx.db.total_changes()
             lease = tx.leases.enter(round)
             if lease.round == round.number:

@@ -21,8 +21,9 @@ from duto.brokers.stores.sqlite.groups import Groups
 from duto.brokers.stores.sqlite.leases import Leases
 from duto.brokers.stores.sqlite.pipes import Pipes
 from duto.brokers.stores.sqlite.queue import Queues, Stored
+from duto.model.bundle import Bundle, bundled, count_of
 from duto.model.envelope import Outgoing
-from duto.model.records import Claim, ForwardedHop, Reply, Round, Settlement
+from duto.model.records import Claim, ForwardedHop, Reply, Round, Settlement, deliveries
 
 
 class Transaction:
@@ -32,7 +33,7 @@ class Transaction:
         self.format = format
         self.pipes = Pipes(db, format)
         self.values = Values(db, now, format)
-        self.groups = Groups(db, now)
+        self.groups = Groups(db, now, self.pipes.count_column)
         self.queues = Queues(db, now, self.pipes, self.groups)
         self.leases = Leases(db, now, self.queues)
         self._seen = Seen(db, now)
@@ -59,11 +60,11 @@ class Transaction:
             if self._seen.recall(*receipt) is None:
                 self._seen.remember(*receipt, "", RECEIPT_SECONDS)
                 outputs += hop.outputs
-        self._add(outputs)
+        self._add(outputs, math.inf)
         self._finish_adding()
 
     def apply(self, round: Round, lease: int) -> Reply:
-        self._add(round.outputs)
+        self._enqueue([output for output in round.outputs if self._is_queued(output)])
         for pipe, settlement in round.settled.items():
             self._settle(pipe, settlement, lease, is_runner=round.lease.is_runner)
         self._finish_adding()
@@ -84,49 +85,61 @@ class Transaction:
             if envelope.dedupe is not None:
                 self._seen.forget(pipe, envelope.dedupe, envelope.id)
 
-    def _add(self, messages: Sequence[Outgoing], room: float = math.inf) -> list[str]:
-        envelopes = [message.envelope for message in messages]
-        if len(messages) > room or [e for e in envelopes if e.dedupe or e.groups or e.original]:
-            return self._add_one_by_one(messages, room)
-        self._enqueue(messages)
-        return [envelope.id for envelope in envelopes]
-
-    def _add_one_by_one(self, messages: Sequence[Outgoing], room: float) -> list[str]:
+    def _add(self, messages: Sequence[Outgoing], room: float) -> list[str]:
+        """The ids of the leading messages that fit, or of those that they repeat."""
         ids = []
-        fresh: list[Outgoing] = []
+        queued: list[Outgoing] = []
         for message in messages:
-            envelope, dedupe = message.envelope, message.envelope.dedupe
-            if dedupe is not None and (first := self._seen.recall(message.pipe, dedupe)):
-                ids.append(first)
-                continue
-            if len(fresh) >= room:
+            first = self._first_id(message)
+            if first is None and len(queued) >= room:
                 break
-            ids.append(envelope.id)
-            if dedupe is not None:
-                self._seen.remember(message.pipe, dedupe, envelope.id, DEDUPE_SECONDS)
-            if not ((envelope.groups or envelope.original) and self.groups.absorb(message)):
-                fresh.append(message)
-        self._enqueue(fresh)
+            ids.append(first or message.envelope.id)
+            message.envelope.sent_at = self.now
+            if self._is_queued(message):
+                queued.append(message)
+        self._enqueue(bundled(queued) if self.pipes.has_counts else queued)
         return ids
+
+    def _first_id(self, message: Outgoing) -> str | None:
+        dedupe = message.envelope.dedupe
+        return None if dedupe is None else self._seen.recall(message.pipe, dedupe)
+
+    def _is_queued(self, item: Outgoing | Bundle) -> bool:
+        """Record its dedupe key and groups. False for a repeat, or if a group keeps it."""
+        if isinstance(item, Bundle):
+            return not self.groups.absorb_bundle(item)
+        envelope = item.envelope
+        if envelope.dedupe is not None:
+            if self._first_id(item):
+                return False
+            self._seen.remember(item.pipe, envelope.dedupe, envelope.id, DEDUPE_SECONDS)
+        return not ((envelope.groups or envelope.original) and self.groups.absorb(item))
 
     def _finish_adding(self) -> None:
         self._enqueue(self.groups.complete())
         self._seen.drop_expired()
 
-    def _enqueue(self, messages: Iterable[Outgoing]) -> None:
-        by_pipe: dict[str, list[Outgoing]] = defaultdict(list)
+    def _enqueue(self, messages: Iterable[Outgoing | Bundle]) -> None:
+        by_pipe: dict[str, list[Outgoing | Bundle]] = defaultdict(list)
         for pipe, run in groupby(messages, attrgetter("pipe")):
             by_pipe[pipe] += run
         for pipe, additions in by_pipe.items():
             self.queues.add(pipe, additions)
 
     def _settle(self, pipe: str, settlement: Settlement, lease: int, *, is_runner: bool) -> None:
-        if settlement.done:
-            self.queues.finish(pipe, lease, settlement.done)
-            leave = self.groups.leave if is_runner else self.groups.discard
-            for delivery in settlement.done:
-                if delivery.envelope.groups or delivery.envelope.original:
-                    leave(delivery.envelope)
+        done, bundles = settlement.done, settlement.done_bundles
+        if not is_runner:
+            done, bundles = done + deliveries(bundles), []
+        if done or bundles:
+            self.queues.finish(pipe, lease, [*done, *bundles])
+        leave = self.groups.leave if is_runner else self.groups.discard
+        for delivery in done:
+            if delivery.envelope.groups or delivery.envelope.original:
+                leave(delivery.envelope)
+        for bundle in bundles:
+            self.groups.leave_bundle(bundle)
+        if settlement.returned_bundles:
+            self.queues.return_bundles(pipe, lease, settlement.returned_bundles)
         if settlement.put_back:
             self.queues.put_back(pipe, lease, settlement.put_back)
         if settlement.dead:
@@ -138,12 +151,13 @@ class Transaction:
         spent_until = max(pipe.rate_spent_until, self.now - RATE_BURST_SECONDS)
         if claim.rate is not None:
             limit = min(limit, max(0, math.floor((self.now - spent_until) * claim.rate) + 1))
-        if claimed := self.queues.claim(claim.pipe, lease, limit, is_runner=is_runner):
+        claimed = self.queues.claim(claim.pipe, lease, limit, is_runner=is_runner)
+        if count := count_of(claimed):
             reply.claimed[claim.pipe] = claimed
             if claim.rate is not None:
-                spent_until = pipe.rate_spent_until = spent_until + len(claimed) / claim.rate
+                spent_until = pipe.rate_spent_until = spent_until + count / claim.rate
                 self.pipes.save(pipe)
-        if len(claimed) == limit < claim.limit:
+        if count == limit < claim.limit:
             reply.ready_in[claim.pipe] = max(0.0, spent_until - self.now)
-        elif len(claimed) < limit and (due := self.queues.next_due_in(claim.pipe)) is not None:
+        elif count < limit and (due := self.queues.next_due_in(claim.pipe)) is not None:
             reply.ready_in[claim.pipe] = due
