@@ -10,7 +10,7 @@ from duto.model import history
 from duto.model.envelope import TEXT, Envelope, Outgoing
 from duto.model.plan import FilterSpec, PipeOptions, Plan
 from duto.model.policy import Failure
-from duto.model.records import Delivery, Depth, Lease, Reply
+from duto.model.records import Delivery, Depth, Lease, Reply, deliveries
 from duto.runner.backpressure import BackPressure
 from duto.runner.blob_sweeper import BlobSweeper
 from duto.runner.failure_log import FailureLog
@@ -20,7 +20,7 @@ from duto.runner.meter import Meter
 from duto.runner.recorder import OutcomeRecorder
 from duto.runner.rounds import RoundBuilder
 from duto.runner.scheduler import FilterScheduler
-from duto.worker.protocol import Outcome
+from duto.worker.results import Outcome, Outcomes
 
 HOME, EDGE = "sqlite:///unopened.db", "amqp://unopened.invalid"
 
@@ -29,8 +29,8 @@ def delivery(number, ttl=None, **marks):
     return Delivery(number, Envelope(f"m{number}", f"m{number}", b"", TEXT, ttl=ttl), **marks)
 
 
-def numbers(deliveries):
-    return [getattr(each, "delivery", each).receipt for each in deliveries]
+def numbers(settled):
+    return [getattr(each, "delivery", each).receipt for each in settled]
 
 
 def success(outputs=1, took=0.001):
@@ -44,7 +44,7 @@ def failure(verdict, **details):
 def steps(round):
     entries = [entry.data for entry in round.entries if entry.journal == history.JOURNAL]
     batches = [msgspec.msgpack.decode(data, type=list[history.StepBatch]) for data in entries]
-    return [step for each in batches for batch in each for step in batch.steps]
+    return [step for each in batches for batch in each for step in batch.all_steps()]
 
 
 class ScriptedWorker:
@@ -64,7 +64,7 @@ class ScriptedWorker:
 
     @property
     def messages(self):
-        return [number for chunk in self.chunks for number in numbers(chunk.deliveries)]
+        return [number for chunk in self.chunks for number in numbers(deliveries(chunk.messages))]
 
     def start(self, chunks, now, *, exclusively=False):
         self.chunks += chunks
@@ -115,7 +115,9 @@ class Parts:
     def finish(self, worker, outcome=None):
         chunks, worker.chunks = worker.chunks, []
         for chunk in chunks:
-            self.scheduler.record(chunk.number, [outcome or success()] * len(chunk.deliveries), 0)
+            self.scheduler.record(
+                chunk.number, Outcomes([outcome or success()] * len(deliveries(chunk.messages)), 0)
+            )
         self.scheduler.close([chunk.number for chunk in chunks], self.now)
         self.dispatch()
 

@@ -5,6 +5,7 @@ import pytest
 from duto.model.policy import Verdict
 from duto.runner.rounds import MAX_CLAIM
 from duto.runner.scheduler import MAX_CHUNK
+from duto.worker.results import Outcomes
 from tests.runner.parts import Parts, failure, numbers, success
 
 
@@ -52,7 +53,7 @@ def test_the_messages_behind_a_long_call_go_to_another_worker_and_then_back():
     slow, other = parts.workers
     parts.claim(10)
     parts.finish(other)
-    parts.scheduler.record(slow.chunks[0].number, [success()], 0)
+    parts.scheduler.record(slow.chunks[0].number, Outcomes([success()], 0))
     parts.scheduler.take_back(slow.chunks[0].number, parts.now)
     parts.dispatch()
     assert other.messages == [3]

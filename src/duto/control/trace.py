@@ -106,7 +106,9 @@ def _newest_with_key(store: Store, key: str) -> str | None:
 def _tries(store: Store, trace: str) -> Iterator[tuple[Hop, Step]]:
     for batch in _mentioning(store, trace):
         ended_at = batch.ended_at
-        for step in reversed(batch.steps):
+        if batch.plain and trace not in "".join(batch.plain.ids):
+            continue
+        for step in reversed(batch.all_steps()):
             started_at = ended_at - step.took
             if batch.is_serial:
                 ended_at = started_at

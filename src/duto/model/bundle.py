@@ -86,14 +86,19 @@ class Bundler:
         self._items: list[Outgoing | Bundle | _Open] = []
         self._open: dict[str, _Open] = {}
 
-    def add(self, output: Outgoing) -> None:
+    def add(self, output: Outgoing | Bundle) -> None:
+        if isinstance(output, Bundle):
+            if len(output) > 1:
+                self._add_whole(output)
+                return
+            output = Outgoing(output.pipe, output.envelopes()[0])
         envelope = output.envelope
         if (
             len(envelope.body) > MAX_MEMBER_BYTES
             or not is_plain(output)
             or len(packed := pack(envelope)) > MAX_MEMBER_BYTES
         ):
-            self.add_whole(output)
+            self._add_whole(output)
             return
         groups = [(m.join, m.group) for m in envelope.groups] if envelope.groups else None
         open = self._open.get(output.pipe)
@@ -102,7 +107,7 @@ class Bundler:
             self._items.append(open)
         open.add(packed, envelope.key)
 
-    def add_whole(self, item: Outgoing | Bundle) -> None:
+    def _add_whole(self, item: Outgoing | Bundle) -> None:
         self._open.pop(item.pipe, None)
         self._items.append(item)
 
@@ -138,7 +143,8 @@ class _Open:
         )
 
 
-def bundled(outputs: Iterable[Outgoing]) -> list[Outgoing | Bundle]:
+def bundled(outputs: Iterable[Outgoing | Bundle]) -> list[Outgoing | Bundle]:
+    """No bundle that this gives has just one message, which is what a store needs."""
     bundler = Bundler()
     for output in outputs:
         bundler.add(output)

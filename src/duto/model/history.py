@@ -1,6 +1,9 @@
 """What a store remembers of hops. An entry is a MessagePack list of batches; fields only grow."""
 
+import struct
+from collections.abc import Iterator
 from enum import StrEnum
+from itertools import chain, repeat
 
 from msgspec import Struct
 
@@ -39,6 +42,28 @@ class Step(Struct, array_like=True, omit_defaults=True, gc=False):
     """Its body's, if the ids of its outputs follow from that too."""
 
 
+class PlainSteps(Struct, array_like=True, gc=False):
+    """First tries that succeeded with one output, or none, as columns."""
+
+    ids: list[str]
+    sent_at: list[float]
+    counts: list[int]
+    """How many in a row have each of those times."""
+    took: bytes
+    """Big-endian floats of four bytes."""
+    pipe: str | None
+    gave: bytes | None
+    """If some gave no output: a zero for each of those, and a one for each other."""
+
+    def steps(self) -> Iterator[Step]:
+        sent_at = chain.from_iterable(map(repeat, self.sent_at, self.counts))
+        took = struct.unpack(f">{len(self.ids)}f", self.took)
+        for id, at, seconds, gave in zip(
+            self.ids, sent_at, took, self.gave or repeat(1), strict=False
+        ):
+            yield Step(id, at, seconds, [self.pipe] if self.pipe and gave else [])
+
+
 class StepBatch(Struct, array_like=True, gc=False):
     """Steps that one worker reported together."""
 
@@ -50,3 +75,7 @@ class StepBatch(Struct, array_like=True, gc=False):
     has_outputs: bool
     """The filter is no sink, so a step with no output was a drop."""
     steps: list[Step]
+    plain: PlainSteps | None = None
+
+    def all_steps(self) -> list[Step]:
+        return [*self.steps, *(self.plain.steps() if self.plain else ())]

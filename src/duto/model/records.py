@@ -1,7 +1,8 @@
 """What goes to a broker and what comes back."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import count, repeat
 
 from msgspec import Struct, field
 
@@ -25,11 +26,6 @@ def most_suspects(strikes: int) -> int:
     return SUSPECT_LIMITS[min(strikes, len(SUSPECT_LIMITS)) - 1]
 
 
-def stored_bytes(envelopes: list[Envelope]) -> int:
-    """About what these messages take in a broker."""
-    return sum([len(envelope.body) for envelope in envelopes]) + _OVERHEAD_BYTES * len(envelopes)
-
-
 class Lease(Struct, frozen=True):
     """The right to hold claimed messages. Its id is the fencing token, and is never reused."""
 
@@ -39,7 +35,7 @@ class Lease(Struct, frozen=True):
     """Otherwise a receiver, which takes messages out of the pipeline."""
 
 
-class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
+class Delivery(Struct, array_like=True, omit_defaults=True, gc=False, tag=2):
     """A claimed message."""
 
     receipt: int | str
@@ -60,24 +56,36 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
         bodies = sum(len(part.body) for part in self.parts or ())
         return bodies + sum(len(bundle.packed) for bundle in self.part_bundles or ())
 
-    def all_parts(self) -> list[Envelope]:
-        """Sorted by path."""
-        parts = self.parts or []
-        if not self.part_bundles:
-            return parts
-        others = [part for bundle in self.part_bundles for part in bundle.envelopes()]
-        return sorted(parts + others, key=lambda part: part.groups[0].path if part.groups else b"")
+    def each_part(self) -> Iterator[Envelope]:
+        yield from self.parts or ()
+        for bundle in self.part_bundles or ():
+            yield from bundle.envelopes()
+
+
+Claimed = list[Delivery | Bundle]
+
+
+def stored_bytes(items: Iterable[Delivery | Outgoing | Bundle]) -> int:
+    """About what these messages take in a broker."""
+    total = 0
+    for item in items:
+        if isinstance(item, Bundle):
+            total += len(item.packed)
+            continue
+        total += len(item.envelope.body) + _OVERHEAD_BYTES
+        if isinstance(item, Delivery) and item.parts is not None:
+            total += item.parts_bytes() + _OVERHEAD_BYTES * len(item.parts)
+    return total
 
 
 def deliveries(claimed: Iterable[Delivery | Bundle]) -> list[Delivery]:
     """A bundle's messages can be settled one by one, like any others."""
-    found = []
+    found: list[Delivery] = []
     for item in claimed:
         if isinstance(item, Bundle):
-            numbered = enumerate(item.envelopes(), item.first)
-            found += [
-                Delivery(receipt, envelope, 0, item.strikes) for receipt, envelope in numbered
-            ]
+            found += map(
+                Delivery, count(item.first), item.envelopes(), repeat(0), repeat(item.strikes)
+            )
         else:
             found.append(item)
     return found
@@ -214,7 +222,7 @@ class Round(Struct, kw_only=True):
 class Reply(Struct, kw_only=True):
     now: float
     """The broker's clock."""
-    claimed: dict[str, list[Delivery | Bundle]] = {}
+    claimed: dict[str, Claimed] = {}
     """Has no entry for a pipe that gave nothing."""
     depths: dict[str, Depth] = {}
     ready_in: dict[str, float] = {}

@@ -8,9 +8,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+from duto.model.bundle import Bundle, count_of
 from duto.model.envelope import MIB, Outgoing
 from duto.model.plan import FilterSpec, Plan
-from duto.model.records import Delivery
+from duto.model.records import Claimed
 from duto.model.topology import Topology
 from duto.runner.headroom import Growth
 from duto.runner.rounds import MAX_CLAIM, RoundBuilder
@@ -66,12 +67,13 @@ class BackPressure:
         return self._fan_out.get(pipe, 1.0 if pipe in self._spec.to else 0.0)
 
     def observe(
-        self, done: list[Delivery], outputs: list[Outgoing], sent: Mapping[str, int]
+        self, done: Claimed, outputs: list[Outgoing | Bundle], sent: Mapping[str, int]
     ) -> None:
+        count = count_of(done)
         for pipe in self._spec.to:
-            ratio = sent.get(pipe, 0) / len(done)
+            ratio = sent.get(pipe, 0) / count
             before = self._fan_out.get(pipe, ratio)
-            self._fan_out[pipe] = before + (ratio - before) * min(1.0, len(done) / 20)
+            self._fan_out[pipe] = before + (ratio - before) * min(1.0, count / 20)
         if self._spec.to and self._destination.free_bytes < math.inf:
             self._growth.observe(done, outputs)
 

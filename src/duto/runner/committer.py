@@ -5,8 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Protocol
 
-from duto.brokers.interface import Queue
+from duto.brokers.interface import Queue, Store
 from duto.errors import LeaseLost
+from duto.model.bundle import bundled
 from duto.model.records import Claim, Depth, Lease, Reply, Round
 from duto.runner.broker_thread import BrokerThread
 from duto.runner.headroom import Headroom
@@ -113,6 +114,8 @@ class Committer:
             if forwarded:
                 broker.forward(forwarded)
                 forwarded.clear()
+            if isinstance(broker, Store):
+                round.outputs = bundled(round.outputs)
             round.recover &= not self.is_down()
             try:
                 return broker.exchange(round)

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterable
 
 from duto.brokers.interface import Queue
+from duto.model.bundle import Bundle, count_of
 from duto.model.envelope import Outgoing
-from duto.model.records import MAX_GROWTH, Delivery, stored_bytes
+from duto.model.records import MAX_GROWTH, Claimed, stored_bytes
 from duto.system import clock
 
 log = logging.getLogger("duto")
@@ -72,10 +73,8 @@ class Growth:
         half_the_most = max(self._added.values()) / 2
         return [pipe for pipe, added in self._added.items() if added >= half_the_most]
 
-    def observe(self, done: list[Delivery], outputs: list[Outgoing]) -> None:
-        inputs = [e for d in done for e in (d.envelope, *(d.parts or ()))]
-        self._inputs = self._inputs / 2 + len(done)
-        self._removed = self._removed / 2 + (stored_bytes(inputs) if self._removes_input else 0)
+    def observe(self, done: Claimed, outputs: list[Outgoing | Bundle]) -> None:
+        self._inputs = self._inputs / 2 + count_of(done)
+        self._removed = self._removed / 2 + (stored_bytes(done) if self._removes_input else 0)
         for pipe, added in self._added.items():
-            envelopes = [output.envelope for output in outputs if output.pipe == pipe]
-            self._added[pipe] = added / 2 + stored_bytes(envelopes)
+            self._added[pipe] = added / 2 + stored_bytes(o for o in outputs if o.pipe == pipe)

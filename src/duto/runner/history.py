@@ -2,13 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
+
+import msgspec
 
 from duto.model import history
 from duto.model.envelope import MIB, Outgoing, as_array, fingerprint, pack
-from duto.model.history import ERROR_CHARACTERS, Ending, Step, StepBatch
+from duto.model.history import ERROR_CHARACTERS, Ending, PlainSteps, Step, StepBatch
 from duto.model.plan import FilterSpec
 from duto.model.records import Delivery, Entry
-from duto.worker.protocol import Outcome
+from duto.worker.results import Outcome
 
 MAX_UNWRITTEN_BYTES = 16 * MIB
 """Filters on other brokers carry on while the store is down. Past this, their oldest steps go."""
@@ -36,7 +39,7 @@ class HistoryWriter:
                 (envelope := delivery.envelope).id,
                 envelope.sent_at,
                 outcome.took,
-                _pipes(outcome.outputs),
+                _pipes(outcome),
                 delivery.attempts + 1,
                 envelope.dedupe,
                 envelope.original,
@@ -44,6 +47,9 @@ class HistoryWriter:
             for delivery, outcome in zip(deliveries, outcomes, strict=True)
         ]
         self._note(deliveries, steps)
+
+    def plain(self, steps: PlainSteps) -> None:
+        self._write(self._batch([], steps))
 
     def unfinished(
         self, delivery: Delivery, attempt: int, took: float, ending: Ending, error: str
@@ -56,14 +62,17 @@ class HistoryWriter:
         if not self._reads_store:
             for delivery, step in zip(deliveries, steps, strict=True):
                 step.fingerprint = fingerprint(delivery.envelope)
+        self._write(self._batch(steps))
+
+    def _batch(self, steps: list[Step], plain: PlainSteps | None = None) -> StepBatch:
         spec, now = self._spec, self._broker_time()
-        self._write(StepBatch(spec.pipe, spec.name, now, spec.is_serial, bool(spec.to), steps))
+        return StepBatch(spec.pipe, spec.name, now, spec.is_serial, bool(spec.to), steps, plain)
 
 
-def _pipes(outputs: list[Outgoing]) -> list[str]:
-    if len(outputs) == 1 and outputs[0].envelope.original is None:
-        return [outputs[0].pipe]  # The usual case, at half the cost.
-    return [output.pipe for output in outputs if output.envelope.original is None]
+def _pipes(outcome: Outcome) -> Any:
+    if outcome.pipes is not None:
+        return msgspec.Raw(outcome.pipes)  # There may be a million.
+    return [o.pipe for o in outcome.outputs if type(o) is Outgoing and o.envelope.original is None]
 
 
 class UnwrittenHistory:

@@ -1,14 +1,13 @@
 """Gathering one filter's measurements between samples."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from duto.constraint.samples import Activity, FilterSample, bucket
 from duto.model.plan import FilterSpec
 from duto.model.records import Depth
 from duto.system.resources import Usage
-from duto.worker.protocol import Outcome
 
 TIMINGS_PER_CHUNK = 16
 
@@ -49,9 +48,8 @@ class Meter:
         if slots.idle_because is Activity.BLOCKED:
             self._sample.full_pipe = slots.full_pipe
 
-    def time_calls(self, outcomes: list[Outcome]) -> float:
+    def time_calls(self, took: Sequence[float]) -> float:
         """Record how long calls took, and give the seconds for which they held their slot."""
-        took = [outcome.took for outcome in outcomes]
         if self._spec.batch is not None:
             took = took[:1]  # One call served them all.
         stride = len(took) // TIMINGS_PER_CHUNK + 1

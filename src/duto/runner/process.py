@@ -14,18 +14,8 @@ from duto.system.channel import start_child
 from duto.system.resources import Usage, tree_usage
 from duto.worker.hop import timeout_error
 from duto.worker.loop import CANCEL_SECONDS
-from duto.worker.protocol import (
-    SHARED_BYTES,
-    Assignment,
-    Chunk,
-    Finished,
-    Progress,
-    Ready,
-    StartFailed,
-    Stop,
-    ToRunner,
-    unpack_outcomes,
-)
+from duto.worker.protocol import Assignment, Chunk, Ready, StartFailed, Stop, ToRunner
+from duto.worker.results import SHARED_BYTES, Finished, Progress
 
 CLOSE_SECONDS = 10.0
 """How long a filter's `close` may take."""
@@ -53,6 +43,8 @@ class WorkerProcess:
         self._on_start = on_start
         self._chunks: dict[int, float] = {}
         """When each was sent, by its number."""
+        self._recorded = 0
+        """Results of a serial worker's chunk that were read before it ended."""
         self._is_exclusive = self._has_hung_up = False
         self._take_back_at = self._stop_by = math.inf
         self._usage = self._unreported = Usage()
@@ -77,6 +69,7 @@ class WorkerProcess:
     def start(self, chunks: list[Chunk], now: float, *, exclusively: bool = False) -> None:
         if self._spec.is_serial:
             self._progress.clear()
+            self._recorded = 0
             self._take_back_at = chunks[0].deadline + TAKE_BACK_MARGIN
         else:
             self.calls_left -= len(chunks)
@@ -108,7 +101,7 @@ class WorkerProcess:
         if now > self._take_back_at:
             self._take_back_at = math.inf
             for number in self._chunks:
-                self._record(number, *self._progress.read())
+                self._record(self._progress.read(number))
                 self._scheduler.take_back(number, now)
 
     def kill(self, *, overdue: dict[int, float] | None = None) -> None:
@@ -159,10 +152,10 @@ class WorkerProcess:
         for message in self._receive():
             if isinstance(message, Finished):
                 del self._chunks[message.number]
-                self._record(message.number, message.count, message.packed)
+                self._record(message)
                 finished.append(message.number)
                 if self._spec.is_serial:
-                    self.calls_left -= message.count
+                    self.calls_left -= len(message)
             else:
                 self._usage = tree_usage(self._child.process.pid)  # Loading is no message's cost.
                 self.is_ready = isinstance(message, Ready)
@@ -172,8 +165,11 @@ class WorkerProcess:
         if self.is_retiring or (self.calls_left <= 0 and not self._chunks):
             self.retire()
 
-    def _record(self, number: int, count: int, packed: bytes) -> None:
-        self._scheduler.record(number, unpack_outcomes(count, packed), len(packed))
+    def _record(self, finished: Finished) -> None:
+        for results in finished.read(skip=self._recorded):
+            self._scheduler.record(finished.number, results)
+        if self._spec.is_serial:
+            self._recorded = len(finished)
 
     def _blame(self, number: int, error: str, *, is_shared: bool, kind: str = "") -> None:
         took = clock.now() - self._call_start(number)
@@ -191,7 +187,7 @@ class WorkerProcess:
         self._child.process.wait()
         self._read()
         for number in self._chunks if self._spec.is_serial else ():
-            self._record(number, *self._progress.read())
+            self._record(self._progress.read(number))
 
     def _release(self) -> None:
         self._scheduler.close(list(self._chunks), clock.now())

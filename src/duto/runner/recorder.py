@@ -2,23 +2,25 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from duto.blobs import names_in
+from duto.model.bundle import Bundle, count_of, one_by_one
 from duto.model.envelope import Outgoing, fingerprint, pack, qualified_id
 from duto.model.history import Ending
 from duto.model.plan import FilterSpec, Plan
 from duto.model.policy import Failure, Verdict, after_failure
-from duto.model.records import Death, Delivery, ForwardedHop, Lease, PutBack
+from duto.model.records import Claimed, Death, Delivery, ForwardedHop, Lease, PutBack
 from duto.model.text import duration
 from duto.runner.backpressure import BackPressure
 from duto.runner.blob_sweeper import BlobSweeper
 from duto.runner.failure_log import FailureLog
 from duto.runner.history import HistoryWriter
 from duto.runner.meter import Meter
+from duto.runner.plain_calls import outputs_of, steps_of
 from duto.runner.rounds import ROUND_BYTES, RoundBuilder
-from duto.worker.protocol import Outcome
+from duto.worker.results import Outcome, PlainCalls
 
 
 class OutcomeRecorder:
@@ -75,10 +77,16 @@ class OutcomeRecorder:
             self._succeed(done, successes, size)
         return suspects
 
-    def put_back(self, deliveries: Iterable[Delivery]) -> None:
+    def record_plain(self, done: Claimed, calls: PlainCalls) -> None:
+        add = partial(self._add_plain_hops, done, calls, self._source.lease)
+        self._source.when_room(len(calls.packed), add)
+
+    def put_back(self, messages: Claimed) -> None:
         """Uncharged, for any runner to take."""
-        for delivery in deliveries:
-            self._source.put_back(self._spec.pipe, PutBack(delivery))
+        for item in messages:
+            self._source.put_back(
+                self._spec.pipe, item if isinstance(item, Bundle) else PutBack(item)
+            )
 
     def refuse(self, death: Death) -> None:
         """A message that is not to be run."""
@@ -93,6 +101,17 @@ class OutcomeRecorder:
             add = partial(self._add_hops, done, successes, self._source.lease)
             self._destination.when_room(size, add)
 
+    def _add_plain_hops(self, done: Claimed, calls: PlainCalls, lease: Lease) -> None:
+        if lease is not self._source.lease:
+            return
+        [to] = self._spec.to or [None]
+        if self._history:
+            self._history.plain(steps_of(done, calls, to))
+        outputs: list[Outgoing | Bundle] = [*outputs_of(done, calls, to)] if to else []
+        self._count(done, outputs, dropped=calls.sizes.count(0))
+        self._source.add_outputs(outputs)
+        self._source.remove(self._spec.pipe, done)
+
     def _add_hops(self, done: list[Delivery], successes: list[Outcome], lease: Lease) -> None:
         if lease is not self._source.lease:
             return
@@ -100,7 +119,11 @@ class OutcomeRecorder:
             self._history.done(done, successes)
         given = [outcome.outputs for outcome in successes]
         outputs = [output for outputs in given for output in outputs]
-        self._count(done, given, outputs)
+        self._count([*done], outputs, dropped=list(map(len, given)).count(self._groups_opened))
+        for join in self._joins_with_capacity:
+            # Until the broker has counted, each of these groups may have become a call of the join.
+            opened = {m.group for d in done for m in d.envelope.groups or () if m.join == join}
+            self._destination.change_load(join, len(opened))
         if self._destination is self._source or not outputs:
             self._source.add_outputs(outputs)
             self._remove(done, lease)
@@ -108,39 +131,33 @@ class OutcomeRecorder:
             hops = list(map(self._forwarded_hop, done, given))
             self._destination.forward(self._spec.pipe, hops, partial(self._remove, done, lease))
 
-    def _forwarded_hop(self, delivery: Delivery, outputs: list[Outgoing]) -> ForwardedHop:
+    def _forwarded_hop(self, delivery: Delivery, outputs: list[Outgoing | Bundle]) -> ForwardedHop:
         envelope = delivery.envelope
         id = envelope.id if self._reads_store else qualified_id(envelope.id, fingerprint(envelope))
-        return ForwardedHop(self._spec.pipe, id, outputs)
+        return ForwardedHop(self._spec.pipe, id, list(one_by_one(outputs)))
 
     def _remove(self, done: list[Delivery], lease: Lease) -> None:
         if lease is self._source.lease:
             pipe = self._spec.pipe
-            self._source.remove(pipe, done)
+            self._source.remove(pipe, [*done])
             if self._sweeper.keeps(pipe):
                 self._source.after_commit(partial(self._sweeper.delete, pipe, names_in(done)))
 
-    def _count(
-        self, done: list[Delivery], given: list[list[Outgoing]], outputs: list[Outgoing]
-    ) -> None:
-        dropped = list(map(len, given)).count(self._groups_opened) if self._spec.to else 0
-        self._home.tally(self._spec.pipe, processed=len(done), dropped=dropped)
+    def _count(self, done: Claimed, outputs: list[Outgoing | Bundle], *, dropped: int) -> None:
+        count = count_of(done)
+        self._home.tally(self._spec.pipe, processed=count, dropped=dropped if self._spec.to else 0)
         # A part that is parked at its join is neither load nor work for the join.
-        sent = Counter(
-            [
-                o.pipe
-                for o in outputs
-                if not (groups := o.envelope.groups) or groups[0].join != o.pipe
-            ]
-        )
-        self._meter.count_consumed(len(done), len(outputs) - self._groups_opened * len(done), sent)
+        sent: Counter[str] = Counter()
+        for output in outputs:
+            if isinstance(output, Bundle):
+                if not output.groups or output.groups[0][0] != output.pipe:
+                    sent[output.pipe] += len(output)
+            elif not (groups := output.envelope.groups) or groups[0].join != output.pipe:
+                sent[output.pipe] += 1
+        self._meter.count_consumed(count, count_of(outputs) - self._groups_opened * count, sent)
         self._back_pressure.observe(done, outputs, sent)
         for pipe in self._spec.to:
             self._destination.change_load(pipe, sent[pipe])
-        for join in self._joins_with_capacity:
-            # Until the broker has counted, each of these groups may have become a call of the join.
-            opened = {m.group for d in done for m in d.envelope.groups or () if m.join == join}
-            self._destination.change_load(join, len(opened))
 
     def _fail(self, delivery: Delivery, failure: Failure, took: float) -> None:
         attempt = delivery.attempts + 1

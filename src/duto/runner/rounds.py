@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from duto.model.bundle import Bundle, count_of
 from duto.model.envelope import MIB, Outgoing, new_id
 from duto.model.history import StepBatch
 from duto.model.records import (
     Claim,
+    Claimed,
     Death,
     Delivery,
     Depth,
@@ -105,7 +107,7 @@ class RoundBuilder:
         self._headroom.spend(size)
         self._add_or_postpone(size, add)
 
-    def add_outputs(self, outputs: list[Outgoing]) -> None:
+    def add_outputs(self, outputs: list[Outgoing | Bundle]) -> None:
         self._next.round.outputs += outputs
 
     def forward(self, source: str, hops: list[ForwardedHop], then: Action) -> None:
@@ -117,12 +119,17 @@ class RoundBuilder:
         self._next.forwarded += hops
         self._next.after_forward.append(forwarded)
 
-    def remove(self, pipe: str, done: list[Delivery]) -> None:
-        self._settlement(pipe).done += done
-        self.change_load(pipe, -len(done))
+    def remove(self, pipe: str, done: Claimed) -> None:
+        settlement = self._settlement(pipe)
+        settlement.done += [item for item in done if isinstance(item, Delivery)]
+        settlement.done_bundles += [item for item in done if isinstance(item, Bundle)]
+        self.change_load(pipe, -count_of(done))
 
-    def put_back(self, pipe: str, put_back: PutBack) -> None:
-        self._settlement(pipe).put_back.append(put_back)
+    def put_back(self, pipe: str, item: PutBack | Bundle) -> None:
+        if isinstance(item, Bundle):
+            self._settlement(pipe).returned_bundles.append(item)
+        else:
+            self._settlement(pipe).put_back.append(item)
 
     def add_dead_letter(self, pipe: str, death: Death) -> None:
         self._settlement(pipe).dead.append(death)

@@ -8,20 +8,29 @@ from itertools import count
 from typing import Protocol
 
 from duto.constraint.samples import Activity
+from duto.model.bundle import Bundle, count_of
 from duto.model.plan import FilterSpec
 from duto.model.policy import ISOLATING_STRIKES, Failure, Verdict, unfit_to_run
-from duto.model.records import CLAIM_BYTES, Claim, Delivery, Reply, most_suspects
+from duto.model.records import (
+    CLAIM_BYTES,
+    Claim,
+    Claimed,
+    Delivery,
+    Reply,
+    deliveries,
+    most_suspects,
+)
+from duto.runner.backlog import Backlog
 from duto.runner.backpressure import BackPressure
 from duto.runner.meter import Meter, Slots
 from duto.runner.recorder import OutcomeRecorder
 from duto.runner.rounds import GATHER_SECONDS, MAX_CLAIM
-from duto.worker.protocol import Chunk, Outcome
+from duto.worker.protocol import Chunk
+from duto.worker.results import MAX_CHUNK, Outcome, Outcomes, PlainCalls
 
 CHUNK_SECONDS = 0.05
 """How much work a serial worker is handed at once."""
 CHUNK_DEADLINE_SECONDS = 0.1
-MAX_CHUNK = 1000
-"""Well under a claim, so that a worker and the broker are busy at the same time."""
 STALE_SECONDS = 0.3
 """Messages that no worker has taken by now go back, for other runners."""
 
@@ -40,7 +49,7 @@ class Worker(Protocol):
 class _Running:
     """A chunk that a worker has."""
 
-    unfinished: list[Delivery]
+    unfinished: Backlog
     started_at: float
     finished: int = 0
     call_seconds: float = 0.0
@@ -63,7 +72,7 @@ class FilterScheduler:
         self._meter = meter
         self._is_open = self._is_paused = False
         self._workers: Sequence[Worker] = ()
-        self._waiting: deque[Delivery] = deque()
+        self._waiting = Backlog()
         self._waiting_since = 0.0
         self._running: dict[int, _Running] = {}
         self._chunk_numbers = count()
@@ -122,36 +131,44 @@ class FilterScheduler:
         claimed = reply.claimed.get(claim.pipe, [])
         if not self._waiting:
             self._waiting_since = now
-        envelopes = [delivery.envelope for delivery in claimed]
-        size = sum([len(envelope.body) for envelope in envelopes])
-        waited = reply.now * len(claimed) - sum([envelope.sent_at for envelope in envelopes])
-        self._meter.count_claimed(len(claimed), waited)
-        self.held += len(claimed)
-        if [d for d in claimed if d.strikes or d.alone or d.envelope.ttl]:
+        bundles = [item for item in claimed if isinstance(item, Bundle)]
+        singles = [item for item in claimed if isinstance(item, Delivery)]
+        count = count_of(claimed)
+        size = sum([len(d.envelope.body) for d in singles]) + sum(len(b.packed) for b in bundles)
+        sent_at = sum([d.envelope.sent_at for d in singles]) + sum(
+            b.sent_at * len(b) for b in bundles
+        )
+        self._meter.count_claimed(count, reply.now * count - sent_at)
+        self.held += count
+        if claimed:
+            self._strikes, self._body_bytes = claimed[0].strikes, size / count
+        # Only a serial worker takes many calls at once.
+        if self._strikes or not self._spec.is_serial:
+            claimed = [*deliveries(claimed)]
+        if self._strikes or [d for d in singles if d.alone or d.envelope.ttl]:
             self._accept_each(claimed, reply.now)
         else:
-            self._waiting += claimed
-        if claimed:
-            self._strikes = claimed[0].strikes
-            self._body_bytes = size / len(claimed)
+            self._waiting.add(claimed)
         is_cut_short = claimed and (self._strikes or size > CLAIM_BYTES / 2)
-        self._is_pipe_empty = len(claimed) < claim.limit and not is_cut_short
+        self._is_pipe_empty = count < claim.limit and not is_cut_short
         self._ready_at = now + reply.ready_in.get(claim.pipe, math.inf)
         self._round_seconds = round_seconds
 
-    def _accept_each(self, claimed: list[Delivery], broker_time: float) -> None:
-        for delivery in claimed:
-            if death := unfit_to_run(delivery, broker_time):
+    def _accept_each(self, claimed: Claimed, broker_time: float) -> None:
+        for item in claimed:
+            if isinstance(item, Bundle):
+                self._waiting.add([item])
+            elif death := unfit_to_run(item, broker_time):
                 self.held -= 1
                 self._recorder.refuse(death)
-            elif delivery.alone or (delivery.strikes and most_suspects(delivery.strikes) == 1):
-                self._suspects.append([delivery])
+            elif item.alone or (item.strikes and most_suspects(item.strikes) == 1):
+                self._suspects.append([item])
             else:
-                self._waiting.append(delivery)
+                self._waiting.add([item])
 
     def forget(self) -> None:
         """The lease is lost, and with it every message."""
-        self._waiting.clear()
+        self._waiting = Backlog()
         self._suspects.clear()
         for chunk in self._running.values():
             chunk.is_held = False
@@ -213,10 +230,10 @@ class FilterScheduler:
             if len(suspects) == 1 or not keep_halves:
                 for delivery in suspects:
                     delivery.alone |= len(suspects) > 1
-                self._waiting += suspects
-        self._recorder.put_back(self._waiting)
+                self._waiting.add([*suspects])
         self.held -= len(self._waiting)
-        self._waiting, self._suspects, self._is_pipe_empty = deque(), kept, False
+        self._recorder.put_back(self._waiting.take())
+        self._suspects, self._is_pipe_empty = kept, False
 
     def _why_idle(self, is_held_up: bool) -> Activity:
         if self._is_paused:
@@ -238,7 +255,7 @@ class FilterScheduler:
                 fair_share = math.ceil(len(self._waiting) / (len(free) - index))
                 calls = self._take_waiting(worker, fair_share, now)
             if calls:
-                chunks = [self._new_chunk(deliveries, now) for deliveries in calls]
+                chunks = [self._new_chunk(messages, now) for messages in calls]
                 worker.start(chunks, now, exclusively=is_exclusive)
                 self._waiting_since = now
         patience = STALE_SECONDS + (self._spec.batch_wait if self._spec.batch else 0)
@@ -247,14 +264,14 @@ class FilterScheduler:
             self.put_back_waiting(keep_halves=True)
             self._waiting_since = now
 
-    def _take_suspects(self, worker: Worker) -> list[list[Delivery]]:
+    def _take_suspects(self, worker: Worker) -> list[Claimed]:
         suspects, size = self._suspects.popleft(), self._spec.batch or 1
         fitting = min(len(suspects), worker.free_slots * size)
         if suspects[fitting:]:
             self._suspects.appendleft(suspects[fitting:])
-        return [suspects[start : start + size] for start in range(0, fitting, size)]
+        return [[*suspects[start : start + size]] for start in range(0, fitting, size)]
 
-    def _take_waiting(self, worker: Worker, fair_share: int, now: float) -> list[list[Delivery]]:
+    def _take_waiting(self, worker: Worker, fair_share: int, now: float) -> list[Claimed]:
         waiting, spec = self._waiting, self._spec
         size = spec.batch or 1
         if spec.is_serial:
@@ -264,45 +281,45 @@ class FilterScheduler:
         calls = []
         for _ in range(min(worker.free_slots, math.ceil(fair_share / size)) if size else 0):
             if len(waiting) >= size or (waiting and may_be_short):
-                calls.append([waiting.popleft() for _ in range(min(size, len(waiting)))])
+                calls.append(waiting.take(size))
         return calls
 
-    def _new_chunk(self, deliveries: list[Delivery], now: float) -> Chunk:
+    def _new_chunk(self, messages: Claimed, now: float) -> Chunk:
         number = next(self._chunk_numbers)
-        self._running[number] = _Running(deliveries, now)
-        reserved_places = len(deliveries) if self._limits.has_capacities else 0
-        return Chunk(number, deliveries, now + CHUNK_DEADLINE_SECONDS, reserved_places)
+        self._running[number] = running = _Running(Backlog(messages), now)
+        reserved_places = len(running.unfinished) if self._limits.has_capacities else 0
+        return Chunk(number, messages, now + CHUNK_DEADLINE_SECONDS, reserved_places)
 
     # What workers report
 
-    def record(self, number: int, outcomes: list[Outcome], size: int) -> None:
-        """The outcomes of a chunk's leading messages, with any that were reported before."""
-        chunk = self._running[number]
-        self._record(chunk, outcomes[chunk.finished :], size)
+    def record(self, number: int, results: PlainCalls | Outcomes) -> None:
+        """The results of a chunk's next messages."""
+        chunk, suspects = self._running[number], []
+        took = results.took if isinstance(results, PlainCalls) else [o.took for o in results.each]
+        if not took:
+            return
+        seconds = self._meter.time_calls(took)
+        chunk.finished += len(took)
+        chunk.call_seconds += seconds
+        each = max(chunk.call_seconds / chunk.finished, 1e-7)
+        # Quick to believe that calls are slow, since too large a claim costs more than too small.
+        self._call_seconds = max(each, (each + (self._call_seconds or 0.0)) / 2)
+        messages = chunk.unfinished.take(len(took))
+        if chunk.is_held:
+            if isinstance(results, PlainCalls):
+                self._recorder.record_plain(messages, results)
+            else:
+                suspects = self._recorder.record(deliveries(messages), *results)
+            self._failed_together += suspects
+            self.held -= len(took) - len(suspects)
 
     def fail(self, number: int, error: str, kind: str, took: float, *, is_shared: bool) -> None:
         """The chunk's present call died or overran, perhaps by another's fault if `is_shared`."""
-        chunk = self._running[number]
-        in_call = chunk.unfinished[:1] if self._spec.is_serial else chunk.unfinished
-        verdict = Verdict.CULPRIT_UNKNOWN if is_shared or len(in_call) > 1 else Verdict.RETRY
+        unfinished = len(self._running[number].unfinished)
+        in_call = min(1, unfinished) if self._spec.is_serial else unfinished
+        verdict = Verdict.CULPRIT_UNKNOWN if is_shared or in_call > 1 else Verdict.RETRY
         outcome = Outcome([], took, Failure(verdict, error, kind=kind))
-        self._record(chunk, [outcome] * len(in_call), 0)
-
-    def _record(self, chunk: _Running, outcomes: list[Outcome], size: int) -> None:
-        if not outcomes:
-            return
-        seconds = self._meter.time_calls(outcomes)
-        each = max(seconds / len(outcomes), 1e-7)
-        # Quick to believe that calls are slow, since too large a claim costs more than too small.
-        self._call_seconds = max(each, (each + (self._call_seconds or 0.0)) / 2)
-        deliveries = chunk.unfinished[: len(outcomes)]
-        chunk.unfinished = chunk.unfinished[len(outcomes) :]
-        chunk.finished += len(outcomes)
-        chunk.call_seconds += seconds
-        if chunk.is_held:
-            suspects = self._recorder.record(deliveries, outcomes, size)
-            self._failed_together += suspects
-            self.held -= len(outcomes) - len(suspects)
+        self.record(number, Outcomes([outcome] * in_call, 0))
 
     def take_back(self, number: int, now: float) -> None:
         """A chunk is past its deadline, so its worker will start nothing after the present call."""
@@ -329,12 +346,13 @@ class FilterScheduler:
             self._suspects.append(half)
 
     def _requeue(self, chunk: _Running, keep: int, now: float) -> None:
-        chunk.unfinished, unstarted = chunk.unfinished[:keep], chunk.unfinished[keep:]
+        kept, unstarted = chunk.unfinished.take(keep), chunk.unfinished.take()
+        chunk.unfinished.add(kept)
         if unstarted and chunk.is_held:
-            if unstarted[0].alone:
-                self._suspects.appendleft(unstarted)
+            if isinstance(unstarted[0], Delivery) and unstarted[0].alone:
+                self._suspects.appendleft(deliveries(unstarted))
             else:
-                self._waiting.extendleft(reversed(unstarted))
+                self._waiting.add_first(unstarted)
             self._waiting_since = now
 
     def _expect_calls_of(self, seconds: float) -> None:

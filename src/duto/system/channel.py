@@ -27,11 +27,6 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def frame(message: object) -> bytes:
-    data = msgspec.msgpack.encode(message)
-    return len(data).to_bytes(_HEADER_BYTES) + data
-
-
 class Channel:
     """Raises `EOFError` once the other end has gone. On a non-blocking socket, never waits."""
 
@@ -44,7 +39,11 @@ class Channel:
 
     def send(self, *messages: object) -> bool:
         """Send what the socket will take now. False if `flush` has more to do."""
-        self._unsent.append(memoryview(b"".join(map(frame, messages))))
+        packed = list(map(msgspec.msgpack.encode, messages))
+        pieces = [piece for data in packed for piece in (len(data).to_bytes(_HEADER_BYTES), data)]
+        # Small ones go in one write, and large ones are not copied.
+        is_small = sum(map(len, packed)) < _READ_BYTES
+        self._unsent += map(memoryview, [b"".join(pieces)] if is_small else pieces)
         return self.flush()
 
     def flush(self) -> bool:

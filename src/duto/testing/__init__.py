@@ -21,11 +21,11 @@ from duto.errors import MAX_SECONDS, DutoError, UsageError
 from duto.model.envelope import Envelope, new_id
 from duto.model.plan import FilterSpec, PipeOptions, Plan
 from duto.model.policy import Verdict, after_failure, expired
-from duto.model.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement
+from duto.model.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement, deliveries
 from duto.model.text import did_you_mean, listed
 from duto.worker.caller import Caller
 from duto.worker.hop import Hop
-from duto.worker.protocol import Outcome
+from duto.worker.results import Outcome
 
 __all__ = ["DeadLetter", "Result", "run"]
 
@@ -117,7 +117,7 @@ class _Trial:
             if not reply.claimed:
                 self._skipped += min(reply.ready_in.values()) + 0.001
             for pipe, claimed in reply.claimed.items():
-                self._handle(self._callers[pipe], claimed, reply.now)
+                self._handle(self._callers[pipe], deliveries(claimed), reply.now)
 
     def result(self) -> Result:
         self._skipped += 2 * MAX_SECONDS  # So that delayed outputs show too.
@@ -157,8 +157,8 @@ class _Trial:
                 fresh.append(delivery)
         together = [d for d in fresh if spec.batch and not d.alone]
         calls = [[d] for d in fresh if d.alone or not spec.batch] + [together] * bool(together)
-        for deliveries, outcomes in zip(calls, caller.call_all(calls), strict=True):
-            for delivery, outcome in zip(deliveries, outcomes, strict=True):
+        for call, outcomes in zip(calls, caller.call_all(calls), strict=True):
+            for delivery, outcome in zip(call, outcomes, strict=True):
                 self._settle(spec, delivery, outcome, settlement)
 
     def _settle(

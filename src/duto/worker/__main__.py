@@ -18,7 +18,8 @@ from duto.system.signals import leave_stops_to_parent
 from duto.telemetry import logs, spans
 from duto.worker.caller import Caller
 from duto.worker.hop import Hop
-from duto.worker.protocol import Assignment, Progress, Ready, StartFailed, ToWorker
+from duto.worker.protocol import Assignment, Ready, StartFailed, ToWorker
+from duto.worker.results import Progress
 from duto.worker.serving import die, serve
 from duto.worker.traced import TracedHop
 

@@ -13,7 +13,7 @@ from duto.model.records import Delivery
 from duto.system import forks
 from duto.worker.hop import Hop
 from duto.worker.loop import EventLoop, Job, thread_pool
-from duto.worker.protocol import Outcome
+from duto.worker.results import Outcome
 
 _NESTED_LOOP = re.compile("from a running event loop|another loop is running|is already running")
 

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import lru_cache, partial
+from operator import itemgetter
 from types import CoroutineType, GeneratorType
 from typing import Any
 
@@ -11,18 +12,21 @@ from duto.blobs import MissingBlob
 from duto.codecs import BodyError
 from duto.errors import UsageError
 from duto.loading.signatures import Parameter, Signature
-from duto.model.envelope import MIB, Envelope, Outgoing, pack
-from duto.model.message import delivered
+from duto.model.bundle import MAX_MEMBER_BYTES, Bundle, Bundler
+from duto.model.envelope import MIB, Envelope, Outgoing, pack, unpack
+from duto.model.message import Message, delivered
 from duto.model.plan import FilterSpec, Plan
 from duto.model.policy import Failure, Verdict
 from duto.model.records import Delivery
 from duto.system import forks
 from duto.telemetry.logs import current_trace
 from duto.worker.failures import Refused, failure_of
+from duto.worker.grouping import Grouping
 from duto.worker.loop import Job
-from duto.worker.protocol import Outcome
+from duto.worker.results import Outcome
 from duto.worker.routing import Router
 
+LOOSE_OUTPUTS = 1000
 MAX_OUTPUTS = 1_000_000
 MAX_OUTPUT_BYTES = 512 * MIB
 MAX_SETTINGS_BYTES = 180 * MIB
@@ -33,12 +37,14 @@ def timeout_error(spec: FilterSpec) -> str:
     return f"Timeout: the call overran timeout={spec.timeout:g} s"
 
 
-def within_limits(outcome: Outcome, packed: bytes) -> bytes:
-    """A hop is one commit, so one that no commit could carry is refused."""
-    if len(packed) <= MAX_SETTINGS_BYTES:
+def within_limits(outcome: Outcome) -> bytes:
+    """The outcome, packed. A hop is one commit, so one that no commit could carry is refused."""
+    if len(packed := pack(outcome)) <= MAX_SETTINGS_BYTES:
         return packed
-    bodies = sum(len(output.envelope.body) for output in outcome.outputs)
-    if len(packed) <= min(MAX_OUTPUT_BYTES, bodies + MAX_SETTINGS_BYTES):
+    buffers = sum(
+        len(o.packed if isinstance(o, Bundle) else o.envelope.body) for o in outcome.outputs
+    )
+    if len(packed) <= min(MAX_OUTPUT_BYTES, buffers + MAX_SETTINGS_BYTES):
         return packed
     return pack(Outcome([], outcome.took, Failure(Verdict.REJECT, _too_much())))
 
@@ -54,6 +60,9 @@ def _too_much() -> str:
 _is_async: Callable[[type], bool] = lru_cache(256)(
     lambda kind: issubclass(kind, Awaitable | AsyncGenerator)
 )
+_is_ordinary: Callable[[type], bool] = lru_cache(256)(
+    lambda kind: not issubclass(kind, Awaitable | AsyncGenerator | GeneratorType | Message)
+)
 
 
 class Hop:
@@ -62,11 +71,13 @@ class Hop:
     interrupts: tuple[type[BaseException], ...] = (KeyboardInterrupt,)
     """What may come from the user's keyboard, and so is no failure of the call."""
 
-    def __init__(self, plan: Plan, spec: FilterSpec, code: Any) -> None:
+    def __init__(self, plan: Plan, spec: FilterSpec, code: Any, *, bundles: bool = True) -> None:
         self.spec = spec
         self._pid = os.getpid()
         self._signature = Signature.in_plan(plan, spec, code)
-        self._router = Router(plan, spec)
+        self._router = Router(plan, spec, bundles=bundles)
+        self.has_plain_calls = self._router.has_plain_outputs and spec.of is None
+        self._input = self._signature.input
         self._instance: Any = code() if isinstance(code, type) else None
         self._function = code if self._instance is None else self._instance.process
 
@@ -77,16 +88,41 @@ class Hop:
     def call_one(self, delivery: Delivery) -> Outcome:
         current_trace.set(delivery.envelope.trace)
         try:
-            if self.spec.of is None:  # The commonest hop, spared a call.
-                value = self._value(self._signature.input, delivery.envelope, delivery)
-                result = self._function(value)
-            else:
-                result = self._function(*self._arguments(delivery))
-            if _is_async(type(result)):
-                return self.run_in_loop(partial(self._await, [delivery], None, result))[0]
-            return self._outcome(delivery, result)
+            return self._finish(delivery, self._function(*self._arguments(delivery)))
         except BaseException as error:
             return self._failed(error)
+
+    def call_plain(self, delivery: Delivery) -> bytes | Outcome:
+        """As `call_one`, but a plain call gives just its packed output, or no bytes for none."""
+        source = delivery.envelope
+        if delivery.attempts or source.groups or source.dedupe or source.blob:
+            return self.call_one(delivery)
+        current_trace.set(source.trace)
+        try:
+            result = self._function(self._value(self._input, source, delivery))
+            if forks.is_child or not _is_ordinary(type(result)):
+                return self._finish(delivery, result)
+            if result is None:
+                return b""
+            if not self.spec.to:
+                return self._outcome(delivery, result)
+            try:
+                output = self._router.only_output(source, result)
+            except UsageError as error:
+                raise Refused(error) from None
+            if (
+                len(output.body) < MAX_MEMBER_BYTES
+                and len(packed := pack(output)) < MAX_MEMBER_BYTES
+            ):
+                return packed
+            return self._router.seal(source, [Outgoing(self.spec.to[0], output)])
+        except BaseException as error:
+            return self._failed(error)
+
+    def _finish(self, delivery: Delivery, result: Any) -> Outcome:
+        if _is_async(type(result)):
+            return self.run_in_loop(partial(self._await, [delivery], None, result))[0]
+        return self._outcome(delivery, result)
 
     def call(self, deliveries: list[Delivery]) -> list[Outcome]:
         if self.spec.batch is None:
@@ -140,9 +176,8 @@ class Hop:
                 outcome = self._failed(error)
                 is_shared = self.spec.concurrency > 1 and not deliveries[0].alone
                 if is_shared and outcome.failure and type(error) is asyncio.CancelledError:
-                    outcome.failure.verdict = (
-                        Verdict.CULPRIT_UNKNOWN
-                    )  # Another call may have done it.
+                    # Another call may have done it.
+                    outcome.failure.verdict = Verdict.CULPRIT_UNKNOWN
             return [outcome] if batch is None else batch.fail(outcome)
 
     async def _split_async(self, delivery: Delivery, values: AsyncGenerator[Any, Any]) -> Outcome:
@@ -164,7 +199,14 @@ class Hop:
                 "The message reached a join with no group: its group was discarded, or it did not "
                 f"come of a message in {self.spec.of!r}. Send the original there."
             )
-        parts = [self._value(signature.input, part, delivery) for part in delivery.parts]
+        by_path = [
+            (
+                part.groups[0].path if part.groups else b"",
+                self._value(signature.input, part, delivery),
+            )
+            for part in delivery.each_part()
+        ]
+        parts = [value for _, value in sorted(by_path, key=itemgetter(0))]
         if signature.original is None:
             return (parts,)
         return parts, self._value(signature.original, delivery.envelope, delivery)
@@ -191,7 +233,7 @@ class Hop:
         outputs: list[Outgoing] = []
         if result is not None:
             _route(self._router, source, result, outputs)
-        return Outcome(self._router.seal(source, outputs))
+        return self._router.seal(source, outputs)
 
     def _failed(self, error: BaseException) -> Outcome:
         forks.end_if_forked_from(self._pid, error)
@@ -200,12 +242,14 @@ class Hop:
         return Outcome([], failure=failure_of(error))
 
 
-def _route(router: Router, source: Envelope, value: Any, outputs: list[Outgoing]) -> None:
+def _route(
+    router: Router, source: Envelope, value: Any, outputs: list[Outgoing], before: int = 0
+) -> None:
     if type(value) is CoroutineType:
         value.close()
         raise Refused("One of the filter's outputs is a coroutine. Await it first.")
     try:
-        router.add(source, value, outputs)
+        router.add(source, value, outputs, before)
     except UsageError as error:
         raise Refused(error) from None
 
@@ -218,16 +262,36 @@ class _Split:
         self._source = source
         self._outputs: list[Outgoing] = []
         self._bytes = 0
+        # Past `LOOSE_OUTPUTS` they are packed as they come, which takes a third of the memory.
+        self._grouping: Grouping | None = None
+        self._bundler = Bundler()
+        self._pipes: list[str] = []
 
     def add(self, value: Any) -> None:
-        before = len(self._outputs)
-        _route(self._router, self._source, value, self._outputs)
-        self._bytes += sum(len(output.envelope.body) for output in self._outputs[before:])
-        if len(self._outputs) > MAX_OUTPUTS or self._bytes > MAX_OUTPUT_BYTES:
+        outputs, before = self._outputs, len(self._outputs)
+        _route(self._router, self._source, value, outputs, len(self._pipes))
+        for output in outputs[before:]:
+            self._bytes += len(output.envelope.body)
+        if len(outputs) + len(self._pipes) > MAX_OUTPUTS or self._bytes > MAX_OUTPUT_BYTES:
             raise Refused(_too_much())
+        if len(outputs) >= LOOSE_OUTPUTS and self._router.has_bundles:
+            self._pack(is_last=False)
+
+    def _pack(self, *, is_last: bool) -> None:
+        outputs, self._outputs = self._outputs, []
+        self._pipes += [output.pipe for output in outputs]
+        self._grouping = self._grouping or self._router.grouping(self._source)
+        self._grouping.place(outputs, is_last=is_last)
+        for output in outputs:
+            if output.envelope.headers or output.envelope.key is not None:
+                unpack(pack(output.envelope))  # The runner checks the types only of single ones.
+            self._bundler.add(output)
 
     def outcome(self) -> Outcome:
-        return Outcome(self._router.seal(self._source, self._outputs))
+        if not self._pipes:
+            return self._router.seal(self._source, self._outputs)
+        self._pack(is_last=True)
+        return Outcome(self._router.with_blobs(self._bundler.finish()), pipes=pack(self._pipes))
 
 
 class _Batch:

@@ -7,9 +7,9 @@ from typing import Any
 from duto.blobs import Writer, blob_store_of, with_body
 from duto.errors import UsageError
 from duto.loading import body_types as type_loading
+from duto.model.bundle import Bundle
 from duto.model.envelope import (
     Envelope,
-    Membership,
     Outgoing,
     derived_id,
     fingerprint,
@@ -19,12 +19,14 @@ from duto.model.message import Message, apply_settings
 from duto.model.plan import FilterSpec, Plan
 from duto.model.text import listed
 from duto.model.topology import Topology
+from duto.worker.grouping import Grouping
+from duto.worker.results import Outcome
 
 log = logging.getLogger("duto")
 
 
 class Router:
-    def __init__(self, plan: Plan, spec: FilterSpec) -> None:
+    def __init__(self, plan: Plan, spec: FilterSpec, *, bundles: bool) -> None:
         self._spec = spec
         self._brokers = {to: plan.traits[plan.url_of(to)] for to in spec.to}
         types = type_loading.load(plan.bodies)
@@ -53,11 +55,25 @@ class Router:
         }
         is_one_broker = plan.output_url(spec) == plan.url_of(spec.pipe)
         self._writer = Writer.HOP if is_one_broker else Writer.SENDER
+        self.has_bundles = bundles and is_one_broker and self._reads_store
+        self.has_plain_outputs = self.has_bundles and len(spec.to) <= 1 and not self._opens
 
     def with_body(self, envelope: Envelope) -> Envelope:
         return with_body(envelope, self._blob_stores.get(self._spec.pipe))
 
-    def add(self, source: Envelope, value: Any, outputs: list[Outgoing]) -> None:
+    def only_output(self, source: Envelope, value: Any) -> Envelope:
+        return self._envelope(source, value, 0, self._spec.to[0])
+
+    def _envelope(self, source: Envelope, value: Any, position: int, pipe: str) -> Envelope:
+        body, content_type, hint = self._encoders[pipe](value)
+        envelope = Envelope(
+            derived_id(source.id, source.trace, position, pipe), source.trace, body, content_type,
+            0.0, source.priority, source.key, source.headers,
+        )  # fmt: skip
+        envelope.hint = hint
+        return envelope
+
+    def add(self, source: Envelope, value: Any, outputs: list[Outgoing], before: int) -> None:
         """Encode a value now, since a generator may change it before it yields again."""
         pipes, message = self._spec.to, None
         if isinstance(value, Message):
@@ -73,16 +89,7 @@ class Router:
                 self._spec.name,
             )
         for pipe in pipes:
-            body, content_type, hint = self._encoders[pipe](value)
-            id = derived_id(source.id, source.trace, len(outputs), pipe)
-            output = Outgoing(
-                pipe,
-                Envelope(
-                    id, source.trace, body, content_type, 0.0,
-                    source.priority, source.key, source.headers,
-                ),
-            )  # fmt: skip
-            output.envelope.hint = hint
+            output = Outgoing(pipe, self._envelope(source, value, before + len(outputs), pipe))
             if message is not None:
                 self._brokers[pipe].check(message, pipe)
                 apply_settings(message, output)
@@ -90,43 +97,27 @@ class Router:
                     Message(None, headers=output.envelope.headers or {})  # Checks their sum.
             outputs.append(output)
 
-    def seal(self, source: Envelope, outputs: list[Outgoing]) -> list[Outgoing]:
+    def seal(self, source: Envelope, outputs: list[Outgoing]) -> Outcome:
         """Finish the outputs of a call that succeeded."""
         if not self._reads_store and (body := fingerprint(source)):
             parent = qualified_id(source.id, body)
             for position, output in enumerate(outputs):
                 output.envelope.id = derived_id(parent, source.trace, position, output.pipe)
         if source.groups or self._opens:
-            self._group(source, outputs)
+            self.grouping(source).place(outputs, is_last=True)
+        return Outcome(self.with_blobs([*outputs]))
+
+    def with_blobs(self, outputs: list[Outgoing | Bundle]) -> list[Outgoing | Bundle]:
         for output in outputs if self._blob_stores else ():
-            blob_store, envelope = self._blob_stores[output.pipe], output.envelope
-            if len(envelope.body) > blob_store.threshold:
-                envelope.body, envelope.blob = b"", blob_store.put(envelope.body, self._writer)
+            if isinstance(output, Outgoing):
+                blob_store, envelope = self._blob_stores[output.pipe], output.envelope
+                if len(envelope.body) > blob_store.threshold:
+                    envelope.body, envelope.blob = b"", blob_store.put(envelope.body, self._writer)
         return outputs
 
-    def _group(self, source: Envelope, outputs: list[Outgoing]) -> None:
-        """Open this hop's groups, and give each output its place in those it can reach."""
-        memberships = list(source.groups or ())
-        for join in self._opens:
-            caller = self._caller(source, join)
-            region = self._regions[join]
-            first_part = next((i for i, o in enumerate(outputs) if o.pipe in region), len(outputs))
-            outputs.insert(first_part, Outgoing(join, caller))
-            memberships.append(Membership(join, caller.id, b""))
-        for member in memberships:
-            self._add_members(member, outputs)
-        for output in outputs:
-            groups = output.envelope.groups or ()
-            if arrived := [member for member in groups if member.join == output.pipe]:
-                output.envelope.groups = arrived
-
-    def _add_members(self, member: Membership, outputs: list[Outgoing]) -> None:
-        region = self._regions.get(member.join, ())
-        parts = [o.envelope for o in outputs if o.pipe in region and o.envelope.id != member.group]
-        for position, part in enumerate(parts):
-            # A lone part keeps its path, so that a cycle does not lengthen it.
-            path = member.path + position.to_bytes(4) if len(parts) > 1 else member.path
-            part.groups = [*(part.groups or ()), Membership(member.join, member.group, path)]
+    def grouping(self, source: Envelope) -> Grouping:
+        callers = [Outgoing(join, self._caller(source, join)) for join in self._opens]
+        return Grouping(source.groups or [], callers, self._regions)
 
     def _caller(self, source: Envelope, join: str) -> Envelope:
         return Envelope(

@@ -1,12 +1,14 @@
 """The ways in which a worker takes chunks: one call after another, in threads, or in tasks."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
 from duto.loading import user_traceback
-from duto.model.envelope import pack
+from duto.model.bundle import count_of
+from duto.model.records import deliveries
 from duto.system import clock
 from duto.system.channel import Channel
 from duto.system.exiting import exit_now
@@ -14,7 +16,8 @@ from duto.telemetry.logs import write_line
 from duto.worker.caller import Caller
 from duto.worker.hop import within_limits
 from duto.worker.loop import thread_pool
-from duto.worker.protocol import Chunk, Finished, Outcome, Progress
+from duto.worker.protocol import Chunk
+from duto.worker.results import IS_OUTCOME, Finished, Outcome, Progress, finished
 
 
 def serve(caller: Caller, channel: Channel, shared: Progress) -> None:
@@ -29,7 +32,7 @@ def serve(caller: Caller, channel: Channel, shared: Progress) -> None:
         if spec.is_serial:
             channel.send(_run_serially(chunk, caller, shared))
         else:
-            channel.send(_timed(chunk, clock.now(), caller.call(chunk.deliveries)))
+            channel.send(_timed(chunk, clock.now(), caller.call(deliveries(chunk.messages))))
 
 
 def _chunks(receive: Callable[[], object]) -> Iterator[Chunk]:
@@ -38,40 +41,53 @@ def _chunks(receive: Callable[[], object]) -> Iterator[Chunk]:
 
 
 def _run_serially(chunk: Chunk, caller: Caller, shared: Progress) -> Finished:
-    is_async, call, new_context = caller.hop.spec.is_async, caller.hop.call_one, caller.context.copy
-    started_at, progress, outcomes = shared.call_started_at, shared.progress, shared.outcomes
-    now, room = clock.now, len(outcomes)
-    count = used = 0
-    outputs_left = chunk.max_outputs
-    for delivery in chunk.deliveries:
+    hop, new_context, now = caller.hop, caller.context.copy, clock.now
+    is_async, call = hop.spec.is_async, hop.call_plain if hop.has_plain_calls else hop.call_one
+    started_at, sizes, took, packed = (
+        shared.call_started_at,
+        shared.sizes,
+        shared.took,
+        shared.packed,
+    )
+    progress, room, deadline = shared.count, len(packed), chunk.deadline
+    used = outcomes = 0
+    outputs_left = chunk.max_outputs or math.inf
+    for count, delivery in enumerate(deliveries(chunk.messages)):
         # The clock is read after the progress is marked. So past the deadline the runner can take
         # back all but the marked call, with no lock.
         start = now()
-        if count and start > chunk.deadline:
+        if count and start > deadline:
             break
         started_at[0] = start
-        outcome = caller.call([delivery])[0] if is_async else new_context().run(call, delivery)
-        outcome.took = now() - start
-        packed = pack(outcome)
-        end = used + len(packed)
-        if end > room:
-            packed = within_limits(outcome, packed)
-            return Finished(chunk.number, count + 1, bytes(outcomes[:used]) + packed)
-        outcomes[used:end] = packed
-        count, used = count + 1, end
+        result = caller.call([delivery])[0] if is_async else new_context().run(call, delivery)
+        took[count] = seconds = now() - start
+        if isinstance(result, bytes):
+            sizes[count] = size = len(result)
+            outputs_left -= size > 0
+        else:
+            result.took = seconds
+            outputs_left -= count_of(result.outputs)
+            size = len(result := within_limits(result))
+            sizes[count] = size + IS_OUTCOME
+            # Each change between the two kinds of result costs the runner more than a few save.
+            if (outcomes := outcomes + 1) > 2 + count // 16:
+                call = hop.call_one
+        if used + size > room:
+            return shared.read(chunk.number, result)
+        packed[used : used + size] = result
+        used += size
         started_at[0] = 0.0
-        progress[0] = count << 32 | used
-        if outputs_left and (outputs_left := outputs_left - len(outcome.outputs)) <= 0:
+        progress[0] = count + 1
+        if outputs_left <= 0:
             break
-    return Finished(chunk.number, count, bytes(outcomes[:used]))
+    return shared.read(chunk.number)
 
 
 def _timed(chunk: Chunk, start: float, outcomes: list[Outcome]) -> Finished:
     took = clock.now() - start
     for outcome in outcomes:
         outcome.took = took
-    packed = b"".join([within_limits(outcome, pack(outcome)) for outcome in outcomes])
-    return Finished(chunk.number, len(outcomes), packed)
+    return finished(chunk.number, list(map(within_limits, outcomes)))
 
 
 def die(error: BaseException) -> NoReturn:
@@ -85,9 +101,9 @@ def _serve_in_threads(caller: Caller, channel: Channel) -> None:
 
     def run(chunk: Chunk) -> None:
         try:
-            finished = _timed(chunk, clock.now(), caller.call(chunk.deliveries))
+            result = _timed(chunk, clock.now(), caller.call(deliveries(chunk.messages)))
             with sending:
-                channel.send(finished)
+                channel.send(result)
         except BaseException as error:
             die(error)
 
@@ -109,10 +125,10 @@ def _serve_in_tasks(caller: Caller, channel: Channel) -> None:
         unsent.clear()
 
     async def run(chunk: Chunk) -> None:
-        finished = _timed(chunk, clock.now(), await caller.hop.call_async(chunk.deliveries))
+        result = _timed(chunk, clock.now(), await caller.hop.call_async(deliveries(chunk.messages)))
         if not unsent:
             loop.call_soon(flush)
-        unsent.append(finished)
+        unsent.append(result)
 
     def check(_: Any, error: BaseException | None) -> None:
         if error is not None:

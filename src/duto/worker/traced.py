@@ -2,17 +2,20 @@
 
 from typing import Any
 
+from duto.model.bundle import one_by_one
 from duto.model.plan import FilterSpec, Plan
 from duto.model.policy import Verdict
 from duto.model.records import Delivery
 from duto.telemetry.spans import Processing
 from duto.worker.hop import Hop
-from duto.worker.protocol import Outcome
+from duto.worker.results import Outcome
 
 
 class TracedHop(Hop):
     def __init__(self, plan: Plan, spec: FilterSpec, code: Any) -> None:
-        super().__init__(plan, spec, code)
+        super().__init__(
+            plan, spec, code, bundles=False
+        )  # A span marks each output after the call.
         self._url = plan.url_of(spec.pipe)
 
     def call_one(self, delivery: Delivery) -> Outcome:
@@ -35,7 +38,7 @@ class TracedHop(Hop):
 
 def _report(span: Processing, outcomes: list[Outcome]) -> list[Outcome]:
     for outcome in outcomes:
-        for output in outcome.outputs:
+        for output in one_by_one(outcome.outputs):
             span.gave(output.envelope)
         if outcome.failure and outcome.failure.verdict is not Verdict.DEFER:
             span.failed(outcome.failure.error, outcome.failure.kind)

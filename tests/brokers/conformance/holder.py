@@ -1,6 +1,7 @@
 """Drives a broker's interface as a runner or a receiver does."""
 
 import time
+from itertools import chain
 
 from duto.model.envelope import TEXT, Envelope, Outgoing, new_id
 from duto.model.records import Claim, Death, Lease, PutBack, Round, Settlement, deliveries
@@ -41,6 +42,10 @@ class Holder:
     def exchange(self, **steps):
         reply = self.broker.exchange(self.round(**steps))
         reply.claimed = {pipe: deliveries(claimed) for pipe, claimed in reply.claimed.items()}
+        for call in chain(*reply.claimed.values()):
+            if call.part_bundles:
+                call.parts = sorted(call.each_part(), key=lambda part: part.groups[0].path)
+                call.part_bundles = None
         return reply
 
     def claim(self, limit=100, pipe="in", **steps):

@@ -263,8 +263,13 @@ def claimed(reply):
     return {pipe: list(map(described, deliveries(items))) for pipe, items in reply.claimed.items()}
 
 
+def path_of(part):
+    return part.groups[0].path
+
+
 def described(d):
-    parts = None if d.parts is None else list(map(brief, d.all_parts()))
+    assert d.parts is None or d.parts == sorted(d.parts, key=path_of)
+    parts = None if d.parts is None else sorted(map(brief, d.each_part()), key=path_of)
     return brief(d.envelope), d.attempts, d.strikes, d.alone, parts
 
 

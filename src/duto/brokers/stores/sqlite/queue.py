@@ -19,6 +19,7 @@ from duto.model.bundle import Bundle, is_small_claim, one_by_one
 from duto.model.envelope import Envelope, Outgoing, pack, unpack, unpack_all
 from duto.model.records import (
     CLAIM_BYTES,
+    Claimed,
     DeadLetter,
     Death,
     Delivery,
@@ -31,8 +32,6 @@ from duto.model.records import (
 READY, DELAYED, HELD, IN_FLIGHT, DEAD = map(int, State)
 EVERYTHING = 2**62
 PAGE = 500
-
-Claimed = list[Delivery | Bundle]
 
 
 class Stored(NamedTuple):
