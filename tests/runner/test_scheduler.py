@@ -4,8 +4,7 @@ import pytest
 
 from duto.model.policy import Verdict
 from duto.runner.rounds import MAX_CLAIM
-from duto.runner.scheduler import MAX_CHUNK
-from duto.worker.results import Outcomes
+from duto.worker.results import MAX_CHUNK, Outcomes
 from tests.runner.parts import Parts, failure, numbers, success
 
 
@@ -34,7 +33,7 @@ def test_a_claim_is_shared_evenly_and_in_chunks():
     parts = after_one_call(1e-6, workers=2)
     parts.claim(10)
     assert [worker.messages for worker in parts.workers] == [[1, 2, 3, 4, 5], [6, 7, 8, 9, 10]]
-    parts.claim(3000)
+    parts.claim(3 * MAX_CHUNK)
     parts.finish(parts.workers[0], success(took=1e-6))
     assert len(parts.workers[0].messages) == MAX_CHUNK
 

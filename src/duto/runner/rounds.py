@@ -27,7 +27,7 @@ from duto.runner.history import UnwrittenHistory
 
 Action = Callable[[], None]
 
-MAX_CLAIM = 4000
+MAX_CLAIM = 16_000
 ROUND_BYTES = 32 * MIB
 """The most that a round's outputs take, unless they are those of one hop."""
 GATHER_SECONDS = 0.1
