@@ -47,7 +47,8 @@ def check(evidence):
 def _results(number, is_store):
     parts = [[number, position] for position in KEPT_POSITIONS if position < number % 5]
     if is_store:
-        return [("log", number), ("books", [number, parts])]
+        copies = [("copies", [number, n]) for n in range(200 * (number % 20 == 7)) if n != 3]
+        return [("log", number), ("books", [number, parts]), *copies]
     return [("log", number), *(("worked", part) for part in parts)]
 
 

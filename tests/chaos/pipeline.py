@@ -25,11 +25,13 @@ def beat(number=None):
         pulse[16:] = struct.pack("q", number)
 
 
-@app.filter("orders", to=["parts", "events"], ordered=IS_STORE, **OPTIONS)
+@app.filter("orders", to=["parts", "events", *["bursts"] * IS_STORE], ordered=IS_STORE, **OPTIONS)
 def split(number: int):
     beat()
     for position in range(number % 5):
         yield duto.Message([number, position], to="parts")
+    for position in range(200 if IS_STORE and number % 20 == 7 else 0):
+        yield duto.Message([number, position], to="bursts")
     time.sleep(0.002)
     yield duto.Message(number, to="events")
 
@@ -60,3 +62,17 @@ if IS_STORE:
         beat()
         time.sleep(0.001)
         return [number, parts]
+
+    # Quick calls, so that their messages travel in bundles and faults land inside those.
+    @app.filter("bursts", to="relayed", **OPTIONS)
+    def relay(item: duto.Message[list[int]]):
+        if item.body[1] == 150 and item.attempt == 1:
+            raise RuntimeError("a planned failure")
+        return item.body
+
+    @app.filter("relayed", to="copies", **OPTIONS)
+    def copy(item: list[int]):
+        if item[1] == 100:
+            beat()
+            time.sleep(0.005)
+        return None if item[1] == 3 else item

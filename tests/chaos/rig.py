@@ -120,7 +120,7 @@ class Rig(ExitStack):
         """Let the runners finish unaided, then read what the pipes hold."""
         self._has_sent_enough.set()
         evidence = self.evidence
-        inner = ["orders", "parts", "events", *["worked"] * evidence.is_store]
+        inner = ["orders", "parts", "events", *["worked", "bursts", "relayed"] * evidence.is_store]
         with closing(open_broker(self.url)) as broker:
             self._wait_for_quiet(broker, inner)
             for seat in self.seats:
@@ -130,7 +130,7 @@ class Rig(ExitStack):
             if evidence.is_store:
                 evidence.left["open groups"] = broker.open_groups("worked", 1).count
         app = duto.Pipeline(url=self.url)
-        for pipe in ("log", "books" if evidence.is_store else "worked"):
+        for pipe in ("log", "books", "copies") if evidence.is_store else ("log", "worked"):
             with app.pipe(pipe).receive(limit=10**8, wait=0 if evidence.is_store else 1) as arrived:
                 evidence.outputs[pipe] = [message.body for message in arrived]
         return evidence

@@ -59,4 +59,6 @@ def test_the_checker_names_each_kind_of_violation(harm, kinds):
     log, left = list(range(40)), {}
     books = [[number, [[number, p] for p in positions[number % 5]]] for number in log]
     harm(log, books, left)
-    assert check(Evidence(True, 40, set(), {"log": log, "books": books}, left)).keys() == kinds
+    copies = [[number, n] for number in (7, 27) for n in range(200) if n != 3]
+    outputs = {"log": log, "books": books, "copies": copies}
+    assert check(Evidence(True, 40, set(), outputs, left)).keys() == kinds

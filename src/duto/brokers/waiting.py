@@ -7,7 +7,7 @@ import time
 from duto.brokers.interface import Queue
 from duto.system import clock
 
-QUICKEST_POLL_SECONDS = 0.002
+QUICKEST_POLL_SECONDS = 0.0005
 SLOWEST_POLL_SECONDS = 0.04
 """Reached after eight quiet seconds, so that an idle runner costs next to nothing."""
 LONGEST_SLEEP_SECONDS = 0.25

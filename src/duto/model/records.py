@@ -216,7 +216,7 @@ class Round(Struct, kw_only=True):
     @property
     def needs_sync(self) -> bool:
         """Otherwise it only claims and reports: if a power cut undoes it, no message is lost."""
-        return bool(self.outputs or self.settled or self.writes or self.last or self.number == 1)
+        return bool(self.outputs or self.settled or self.writes or self.last)
 
 
 class Reply(Struct, kw_only=True):
