@@ -19,8 +19,18 @@ from duto.brokers.transports.transport import (
     Transport,
 )
 from duto.errors import LeaseLost
+from duto.model.bundle import one_by_one
 from duto.model.envelope import Outgoing
-from duto.model.records import Claim, Delivery, Lease, Reply, Round, Settlement, most_suspects
+from duto.model.records import (
+    Claim,
+    Claimed,
+    Delivery,
+    Lease,
+    Reply,
+    Round,
+    Settlement,
+    most_suspects,
+)
 from duto.model.text import one_line
 
 log = logging.getLogger("duto")
@@ -58,7 +68,7 @@ class Holding:
     def exchange(self, round: Round) -> Reply:
         transport = self._transport
         if round.number != self._planned:
-            commit = Commit(stamped(transport, round.outputs))
+            commit = Commit(stamped(transport, list(one_by_one(round.outputs))))
             now = transport.now()
             for settlement in round.settled.values():
                 self._plan(commit, settlement, now)
@@ -147,8 +157,8 @@ class Holding:
             self._to_release += others + suspects[limit:]
             self._taken = [held for held in self._taken if held.pipe != pipe] + suspects[:limit]
 
-    def _deliver(self) -> dict[str, list[Delivery]]:
-        claimed: dict[str, list[Delivery]] = {}
+    def _deliver(self) -> dict[str, Claimed]:
+        claimed: dict[str, Claimed] = {}
         for held, receipt in zip(self._taken, _receipts, strict=False):
             self._delivered[receipt] = held
             delivery = Delivery(receipt, held.stored.envelope, *_marks(held.stored))
