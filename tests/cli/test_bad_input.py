@@ -53,6 +53,7 @@ def test_a_store_from_a_newer_version(project):
     project.duto("send", "p", "a")
     connection = apsw.Connection(str(project.folder / "duto.db"))
     connection.pragma("user_version", 99)
+    connection.execute("UPDATE format SET oldest_writer = 99")
     connection.close()
     project.write("app.filter('p')(lambda text: None)")
     assert "Upgrade Duto" in refusal(project, "status")

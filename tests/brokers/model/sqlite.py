@@ -1,7 +1,7 @@
 """SQLite, as the state machine needs a store: on a clock that it sets, and with a fault to find."""
 
 from duto.brokers.stores.sqlite import SqliteStore
-from duto.brokers.stores.sqlite.bookkeeping import Seen
+from duto.brokers.stores.sqlite.pipes import Pipes
 
 
 class Subject:
@@ -21,5 +21,8 @@ class Subject:
         self._now = now
 
     def plant_fault(self):
-        """Purging a message no longer releases its dedupe key."""
-        self._monkeypatch.setattr(Seen, "forget", lambda *arguments: None)
+        """The count that a capacity is checked against never falls."""
+        add_load = Pipes.add_load
+        self._monkeypatch.setattr(
+            Pipes, "add_load", lambda *given: given[2] > 0 and add_load(*given)
+        )
