@@ -1,6 +1,9 @@
 """PostgreSQL, as the state machine needs a store: on a clock that it sets, with a fault to find."""
 
+import weakref
 from functools import cache
+
+import psycopg
 
 from duto.brokers.stores.postgres import PostgresStore, schema
 
@@ -10,7 +13,11 @@ class Subject:
         self._server = server
         self._monkeypatch = monkeypatch
         self._url = None
-        server.sql("CREATE TABLE IF NOT EXISTS public.model_clock AS SELECT 0::float8 AS now")
+        self._admin = psycopg.connect(server.url(), autocommit=True)
+        weakref.finalize(self, self._admin.close)
+        self._admin.execute(
+            "CREATE TABLE IF NOT EXISTS public.model_clock AS SELECT 0::float8 AS now"
+        )
         self._replace(
             "date_part('epoch', clock_timestamp())", "(SELECT now FROM public.model_clock)"
         )
@@ -22,17 +29,23 @@ class Subject:
         self._monkeypatch.setattr(schema, "routines", cache(schema.routines.__wrapped__))
 
     def reset(self):
-        """Begin an empty store."""
-        if self._url:
-            self._server.sql(f"DROP SCHEMA {self._url.partition('namespace=')[2]} CASCADE")
-        self._url = self._server.new_url()
+        """Begin an empty store. Emptying messages adds to `loads`, so that goes last."""
+        if self._url is None:
+            self._url = self._server.new_url()
+            return
+        tables = self._admin.execute(
+            "SELECT schemaname || '.' || tablename FROM pg_tables "
+            "WHERE schemaname = %s AND tablename <> 'duto_format' ORDER BY tablename = 'loads'",
+            [self._url.partition("namespace=")[2]],
+        )
+        self._admin.execute("; ".join(f"DELETE FROM {table}" for (table,) in tables))
 
     def open(self):
         """Another connection to it."""
         return PostgresStore(self._url, create=True)
 
     def set_time(self, now):
-        self._server.sql("UPDATE public.model_clock SET now = %s", now)
+        self._admin.execute("UPDATE public.model_clock SET now = %s", [now])
 
     def plant_fault(self):
         """Recovery forgets to add a strike."""

@@ -3,10 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
 
-from duto.model.envelope import Envelope, Outgoing, unpack_all
-from duto.model.records import DeadLetter, Delivery, Depth, Reply
+from duto.model.bundle import Bundle
+from duto.model.envelope import Envelope, Outgoing, as_array, unpack
+from duto.model.records import Claimed, DeadLetter, Delivery, Depth, Reply, deliveries
+
+_Row = Envelope | dict[bytes, bytes]
+"""A bundle comes as a map from its sizes to its envelopes."""
+_unpack_rows = msgpack.Decoder(list[_Row]).decode
 
 
 class Marks(Struct, gc=False):
@@ -15,6 +20,7 @@ class Marks(Struct, gc=False):
     alone: bool
     revived: bool
     death: dict[str, Any] | None = None
+    keys: list[str | None] | None = None
     parts_sent_at: list[float] | None = None
 
 
@@ -26,23 +32,30 @@ class Facts(Struct):
     sent_at: list[float] = []
     marks: dict[int, Marks] = {}
 
-    def deliveries(self, payload: bytes) -> Iterator[Delivery]:
+    def items(self, payload: bytes) -> Iterator[Delivery | Bundle]:
         count = len(self.seqs) + sum(len(m.parts_sent_at or ()) for m in self.marks.values())
-        envelopes = iter(unpack_all(count, payload))
-        for seq, sent_at in zip(self.seqs, self.sent_at, strict=True):
-            envelope = _stamped(next(envelopes), sent_at)
-            if (marks := self.marks.get(seq)) is None:
-                yield Delivery(seq, envelope)
-                continue
-            if marks.revived:
-                envelope.ttl = None
-            delivery = Delivery(seq, envelope, marks.attempts, marks.strikes, marks.alone)
-            if marks.parts_sent_at is not None:
-                delivery.parts = [_stamped(next(envelopes), at) for at in marks.parts_sent_at]
-            yield delivery
+        rows = iter(_unpack_rows(as_array(count, payload)))
+        for pipe, seq, sent_at in zip(self.pipes, self.seqs, self.sent_at, strict=True):
+            item, marks = _stamped(pipe, next(rows), sent_at), self.marks.get(seq)
+            if isinstance(item, Bundle):
+                item.first = seq
+                if marks is not None:
+                    item.strikes, item.keys = marks.strikes, marks.keys
+                yield item
+            elif marks is None:
+                yield Delivery(seq, item)
+            else:
+                if marks.revived:
+                    item.ttl = None
+                delivery = Delivery(seq, item, marks.attempts, marks.strikes, marks.alone)
+                if marks.parts_sent_at is not None:
+                    parts = [_stamped(pipe, next(rows), at) for at in marks.parts_sent_at]
+                    delivery.parts = [part for part in parts if isinstance(part, Envelope)]
+                    delivery.part_bundles = [part for part in parts if isinstance(part, Bundle)]
+                yield delivery
 
     def dead_letters(self, payload: bytes) -> Iterator[DeadLetter]:
-        for seq, delivery in zip(self.seqs, self.deliveries(payload), strict=True):
+        for seq, delivery in zip(self.seqs, deliveries(self.items(payload)), strict=True):
             if death := self.marks[seq].death:
                 cause = death["error"], death["traceback"], float(death["died_at"])
                 yield DeadLetter(delivery.envelope, delivery.attempts, *cause)
@@ -77,12 +90,17 @@ class Exchanged(Struct):
     ready_in: dict[str, float]
 
     def reply(self, payload: bytes) -> Reply:
-        claimed: dict[str, list[Delivery]] = {}
-        for pipe, delivery in zip(self.facts.pipes, self.facts.deliveries(payload), strict=True):
-            claimed.setdefault(pipe, []).append(delivery)
+        claimed: dict[str, Claimed] = {}
+        for pipe, item in zip(self.facts.pipes, self.facts.items(payload), strict=True):
+            claimed.setdefault(pipe, []).append(item)
         return Reply(now=self.now, claimed=claimed, depths=self.depths, ready_in=self.ready_in)
 
 
-def _stamped(envelope: Envelope, sent_at: float) -> Envelope:
-    envelope.sent_at = sent_at
-    return envelope
+def _stamped(pipe: str, row: _Row, sent_at: float) -> Envelope | Bundle:
+    if isinstance(row, Envelope):
+        row.sent_at = sent_at
+        return row
+    [(sizes, packed)] = row.items()
+    first = unpack(packed[: int.from_bytes(sizes[:2])])
+    groups = [(member.join, member.group) for member in first.groups] if first.groups else None
+    return Bundle(pipe, sizes, packed, first.priority, groups=groups, sent_at=sent_at)

@@ -5,17 +5,27 @@ from hashlib import blake2b
 from typing import Any
 
 from msgspec import Struct, json
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
-from duto.brokers.stores.ranges import runs
+from duto.brokers.stores.ranges import ranges_of
 from duto.errors import BrokerError
-from duto.model.envelope import MIB, Envelope, Outgoing, pack
-from duto.model.records import Death, Entry, ForwardedHop, PutBack, Round, Settlement, Write
+from duto.model.bundle import Bundle, bundled, count_of, one_by_one
+from duto.model.envelope import MIB, Membership, Outgoing, pack
+from duto.model.records import (
+    Death,
+    Delivery,
+    Entry,
+    ForwardedHop,
+    PutBack,
+    Round,
+    Settlement,
+    Write,
+)
 
 MAX_COMMIT_BYTES = 900 * MIB
 """The server drops a connection that sends it 1 GiB at once."""
 
-Encoded = tuple[str, bytearray]
+Encoded = tuple[str, bytes | bytearray]
 
 
 class _Addition(Struct, omit_defaults=True, gc=False):
@@ -34,12 +44,16 @@ class _Addition(Struct, omit_defaults=True, gc=False):
     opens_trace: str | None = None
     part_of: str | None = None
     path: str | None = None
+    sizes: str | None = None
+    keys: list[str | None] | None = None
 
 
 class Request:
     """Gathers a commit's messages, and notes which pipes it must have to itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, format: int) -> None:
+        self._has_bundles = format > 1
+        self._quantity = 0
         self._bodies = bytearray()
         self._additions: list[_Addition] = []
         self._targets: set[str] = set()
@@ -48,7 +62,7 @@ class Request:
         self._has_dedupe = False
 
     def to_send(self, messages: Sequence[Outgoing], capacity: int | None) -> Encoded:
-        self._add(messages)
+        self._add(bundled(messages) if self._has_bundles else messages)
         pipe, ids = messages[0].pipe, pack([message.envelope.id for message in messages])
         token = blake2b(ids, digest_size=16).hexdigest()
         self._exclusive.add(f"send {token}")
@@ -59,17 +73,23 @@ class Request:
         return self._encode(capacity=capacity, token=token, parcels=[parcel])
 
     def to_arrive(self, messages: Sequence[Outgoing], store: str) -> Encoded:
-        self._add(messages)
+        are_free = all(m.envelope.key is None and m.envelope.dedupe is None for m in messages)
+        self._add(bundled(messages) if self._has_bundles and are_free else messages)
         return self._encode(store=store)
 
     def to_forward(self, hops: Sequence[ForwardedHop]) -> Encoded:
         parcels: dict[tuple[str, str], object] = {}
+        outputs: list[Outgoing] = []
         for number, hop in enumerate(hops):
             scope, key = f"from {hop.source}", hop.input_id
             if (scope, key) not in parcels:
                 parcels[scope, key] = {"number": number, "scope": scope, "key": key}
                 self._exclusive.add(scope)
-                self._add(hop.outputs, number)
+                if self._has_bundles:
+                    outputs += hop.outputs
+                else:
+                    self._add(hop.outputs, number)
+        self._add(bundled(outputs))
         return self._encode(parcels=list(parcels.values()))
 
     def to_write(self, writes: Sequence[Write]) -> Encoded:
@@ -80,16 +100,17 @@ class Request:
         return json.encode(spans).decode(), self._bodies
 
     def to_exchange(self, round: Round) -> Encoded:
-        self._add(round.outputs)
+        self._add(round.outputs if self._has_bundles else list(one_by_one(round.outputs)))
         self._exclusive.update(claim.pipe for claim in round.claims if claim.rate is not None)
         claimed = [claim.pipe for claim in round.claims]
         changes = {
             "outputs": None,
+            "needs_sync": round.needs_sync,
             "pipes": self._targets.union(claimed, round.settled, round.tallies),
             "settled": {
                 pipe: self._settle(settlement)
                 for pipe, settlement in round.settled.items()
-                if settlement.done or settlement.put_back or settlement.dead
+                if any(astuple(settlement))
             },
             "note": self._attach(round.note),
             "entries": self._attach_data(round.entries),
@@ -105,6 +126,7 @@ class Request:
             )
         fields |= {
             "additions": self._additions,
+            "quantity": self._quantity,
             "targets": self._targets,
             "exclusive": self._exclusive,
             "groups": self._groups,
@@ -122,50 +144,83 @@ class Request:
     def _attach_data(self, records: Iterable[Entry | Write]) -> list[dict[str, Any]]:
         return [asdict(record) | {"data": self._attach(record.data)} for record in records]
 
-    def _add(self, messages: Iterable[Outgoing], parcel: int | None = None) -> None:
-        for message in messages:
-            pipe, envelope = message.pipe, message.envelope
-            start, packed = len(self._bodies) + 1, pack(envelope)
-            self._bodies += packed
-            addition = _Addition(start, len(packed), pipe, envelope.id, -envelope.priority)
-            addition.delay, addition.key = message.delay or None, envelope.key
+    def _add(self, items: Sequence[Outgoing | Bundle], parcel: int | None = None) -> None:
+        self._quantity += count_of(items)
+        for item in items:
+            addition = self._bundle(item) if isinstance(item, Bundle) else self._message(item)
             addition.parcel = parcel
             self._additions.append(addition)
-            self._targets.add(pipe)
-            if envelope.dedupe is not None:
-                addition.dedupe, self._has_dedupe = envelope.dedupe, True
-                self._exclusive.add(pipe)
-            if envelope.groups or envelope.original is not None:
-                self._add_to_groups(addition, envelope)
+            self._targets.add(item.pipe)
 
-    def _add_to_groups(self, addition: _Addition, envelope: Envelope) -> None:
-        self._touch_groups(envelope)
-        for member in envelope.groups or ():
-            if member.join == addition.pipe:
-                addition.part_of, addition.path = member.group, member.path.hex()
-                return
+    def _bundle(self, bundle: Bundle) -> _Addition:
+        addition = self._addition(bundle.pipe, bundle.packed, "", bundle.priority)
+        addition.sizes, addition.keys = f"\\x{bundle.sizes.hex()}", bundle.keys
+        if bundle.groups:
+            self._add_to_groups(addition, [Membership(*group, b"") for group in bundle.groups])
+        return addition
+
+    def _message(self, message: Outgoing) -> _Addition:
+        pipe, envelope = message.pipe, message.envelope
+        addition = self._addition(pipe, pack(envelope), envelope.id, envelope.priority)
+        addition.delay, addition.key = message.delay or None, envelope.key
+        if envelope.dedupe is not None:
+            addition.dedupe, self._has_dedupe = envelope.dedupe, True
+            self._exclusive.add(pipe)
         if envelope.groups:
-            addition.groups = [member.group for member in envelope.groups]
-        if envelope.original is not None:
+            self._add_to_groups(addition, envelope.groups)
+        if envelope.original is not None and addition.part_of is None:
             addition.opens_trace = envelope.trace
-            self._groups.add(envelope.id)
-            self._exclusive.add(addition.pipe)
+            self._touch_group(pipe, envelope.id)
+        return addition
 
-    def _touch_groups(self, envelope: Envelope) -> None:
-        for member in envelope.groups or ():
-            self._groups.add(member.group)
-            self._exclusive.add(member.join)
+    def _addition(self, pipe: str, packed: bytes, id: str, priority: int) -> _Addition:
+        start = len(self._bodies) + 1
+        self._bodies += packed
+        return _Addition(start, len(packed), pipe, id, -priority)
+
+    def _add_to_groups(self, addition: _Addition, memberships: list[Membership]) -> None:
+        for member in memberships:
+            self._touch_group(member.join, member.group)
+            if member.join == addition.pipe and addition.part_of is None:
+                addition.part_of, addition.path = member.group, member.path.hex()
+        if addition.part_of is None:
+            addition.groups = [member.group for member in memberships]
+
+    def _touch_group(self, join: str, group: str) -> None:
+        self._groups.add(group)
+        self._exclusive.add(join)
 
     def _settle(self, settlement: Settlement) -> dict[str, Any]:
         for delivery in settlement.done:
-            if delivery.envelope.groups:
-                self._touch_groups(delivery.envelope)
-        done = sorted([int(delivery.receipt) for delivery in settlement.done])
+            for member in delivery.envelope.groups or ():
+                self._touch_group(member.join, member.group)
+        for bundle in settlement.done_bundles:
+            for group in bundle.groups or ():
+                self._touch_group(*group)
+        kept: list[PutBack | Death] = [*settlement.put_back, *settlement.dead]
+        marks = {int(each.delivery.receipt): _marks(each) for each in kept}
+        if not self._has_bundles:
+            # Format 1 reads these two maps as one.
+            return {"done": ranges_of(settlement.done), "put_back": marks, "dead": {}}
         return {
-            "done": list(runs(done)) if done else [],
-            "put_back": {back.delivery.receipt: _marks(back) for back in settlement.put_back},
-            "dead": {death.delivery.receipt: _marks(death) for death in settlement.dead},
+            "done": _edges([*settlement.done, *settlement.done_bundles]),
+            "returned": _edges(settlement.returned_bundles),
+            "kept": _array([edge for number in sorted(marks) for edge in (number, number + 1)]),
+            "marks": marks,
         }
+
+
+def _edges(claimed: Iterable[Delivery | Bundle]) -> str:
+    """Where ranges meet there is none, so that no bundle is cut there."""
+    edges: set[int] = set()
+    for first, last in ranges_of(claimed):
+        edges ^= {first, last + 1}
+    return _array(sorted(edges))
+
+
+def _array(numbers: list[int]) -> str:
+    """As the server writes one, which it reads much faster than JSON."""
+    return "{" + json.encode(numbers).decode()[1:-1] + "}"
 
 
 def _marks(outcome: PutBack | Death) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from duto.brokers.interface import FORMAT, OLDEST_WRITER, refuse_if_newer
 from duto.brokers.stores.postgres.address import Address
 from duto.brokers.stores.postgres.requests import MAX_COMMIT_BYTES
 from duto.errors import BrokerUnavailable, UsageError
+from duto.model.bundle import MAX_MESSAGES
 from duto.model.records import CLAIM_BYTES, SUSPECT_LIMITS
 
 Connection = psycopg.Connection[Any]
@@ -23,6 +24,7 @@ Connection = psycopg.Connection[Any]
 OLDEST_SERVER = 14
 _FOLDER = files("duto.brokers.stores.postgres")
 _CONSTANTS = {
+    "bundle_messages": MAX_MESSAGES,
     "claim_bytes": CLAIM_BYTES,
     "dedupe_seconds": interface.DEDUPE_SECONDS,
     "group_bytes": MAX_COMMIT_BYTES,

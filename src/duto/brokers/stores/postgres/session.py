@@ -13,6 +13,7 @@ from psycopg.rows import TupleRow
 
 from duto.brokers.stores.postgres import faults
 from duto.brokers.stores.postgres.address import Address
+from duto.brokers.stores.postgres.requests import Encoded, Request
 from duto.brokers.stores.postgres.schema import Connection, Schema
 from duto.errors import Conflict, UsageError
 
@@ -80,14 +81,17 @@ class Session:
                 raise faults.explain(error, self._address) from error
             raise
 
-    def call(
-        self, operation: str, request: str, bodies: bytes | bytearray = b""
-    ) -> tuple[str, bytes]:
+    def call(self, operation: str, encode: Callable[[Request], Encoded]) -> tuple[str, bytes]:
         """Run a routine in a commit of its own. Gives its reply, as JSON, and its payload."""
-        [(reply, payload)] = self.query(
-            "CALL {schema}.call{version}(%s, %s, %b, NULL, NULL)", operation, request, bodies
-        )
-        return reply or "null", payload or b""
+
+        def execute(connection: Connection) -> tuple[str, bytes]:
+            # Encoded for each try, since the format may have changed.
+            arguments = operation, *encode(Request(self.schema.format))
+            statement = self.schema.qualify("CALL {schema}.call{version}(%s, %s, %b, NULL, NULL)")
+            [(reply, payload)] = connection.execute(statement, arguments, binary=True)
+            return reply or "null", payload or b""
+
+        return self.run(execute)
 
     def query(self, statement: str, *arguments: object) -> list[TupleRow]:
         def execute(connection: Connection) -> list[TupleRow]:

@@ -14,6 +14,7 @@ from duto.brokers.stores.postgres.requests import Request
 from duto.brokers.stores.postgres.session import Session
 from duto.brokers.stores.postgres.vacuum import Vacuum
 from duto.errors import BrokerUnavailable, LeaseLost, UsageError
+from duto.model.bundle import count_of
 from duto.model.envelope import Envelope, Outgoing
 from duto.model.records import (
     CLAIM_BYTES,
@@ -26,6 +27,7 @@ from duto.model.records import (
     Tally,
     Value,
     Write,
+    deliveries,
 )
 
 T = TypeVar("T")
@@ -51,7 +53,7 @@ class PostgresStore(PagedStore):
         self._store_id = ""
 
     def _ask(self, operation: str, answer: type[T], **request: object) -> T:
-        reply, _ = self._session.call(operation, json.encode(request).decode())
+        reply, _ = self._session.call(operation, lambda _: (json.encode(request).decode(), b""))
         return json.decode(reply, type=answer)
 
     def _select(self, statement: str, *arguments: object) -> list[TupleRow]:
@@ -69,7 +71,7 @@ class PostgresStore(PagedStore):
     def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
         if not messages:
             return []
-        reply, _ = self._session.call("send", *Request().to_send(messages, capacity))
+        reply, _ = self._session.call("send", lambda request: request.to_send(messages, capacity))
         return json.decode(reply, type=Sent).stamp(messages)
 
     def send_within(self, connection: object, messages: Sequence[Outgoing]) -> list[str]:
@@ -88,7 +90,7 @@ class PostgresStore(PagedStore):
             "SELECT convert_to("
             "{schema}.arrive{version}(convert_from(%b, 'UTF8')::jsonb, %b)::text, 'UTF8')"
         )
-        request, bodies = Request().to_arrive(messages, self._store_id)
+        request, bodies = Request(self._schema.format).to_arrive(messages, self._store_id)
         try:
             with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
                 cursor.execute(statement, (request.encode(), bodies), prepare=False, binary=True)
@@ -115,7 +117,9 @@ class PostgresStore(PagedStore):
         self._pipes_created |= pipes
 
     def forward(self, hops: Sequence[ForwardedHop]) -> None:
-        self._session.call("forward", *Request().to_forward(hops))
+        reply, _ = self._session.call("forward", lambda request: request.to_forward(hops))
+        if isinstance(new := json.decode(reply), list):
+            self.forward([hops[number] for number in sorted(new)])
 
     def exchange(self, round: Round) -> Reply:
         if round.writes:
@@ -124,15 +128,15 @@ class PostgresStore(PagedStore):
         self._session.announcements()  # This round sees all that they tell of.
         if not self._session.is_listening:
             self._session.listen()
-        reply, payload = self._session.call("exchange", *Request().to_exchange(round))
+        reply, payload = self._session.call("exchange", lambda request: request.to_exchange(round))
         if reply == "null":
             raise LeaseLost("The lease ran out, and its messages were handed on.")
-        exchanged = json.decode(reply, type=Exchanged)
+        answer = json.decode(reply, type=Exchanged).reply(payload)
         if round.last:
             self._session.is_listening = False
         elif round.lease.is_runner:
-            self._vacuum.note_claims(len(exchanged.facts.seqs))
-        return exchanged.reply(payload)
+            self._vacuum.note_claims(sum(map(count_of, answer.claimed.values())))
+        return answer
 
     def changed(self) -> bool:
         return not self._pipes_of_interest.isdisjoint(self._session.announcements())
@@ -159,11 +163,11 @@ class PostgresStore(PagedStore):
 
     def _page(self, pipe: str, state: State, after: Cursor) -> tuple[list[Any], Cursor]:
         request = json.encode({"pipe": pipe, "state": state, "after": after}).decode()
-        reply, payload = self._session.call("read", request)
+        reply, payload = self._session.call("read", lambda _: (request, b""))
         page = json.decode(reply, type=Page)
         if state == "dead":
             return list(page.facts.dead_letters(payload)), page.next
-        return [delivery.envelope for delivery in page.facts.deliveries(payload)], page.next
+        return [delivery.envelope for delivery in deliveries(page.facts.items(payload))], page.next
 
     def _sweep_page(
         self, pipe: str, state: State, ids: set[str] | None, after: Cursor, *, revive: bool
@@ -181,11 +185,13 @@ class PostgresStore(PagedStore):
         self._ask("set_ordered", object, pipe=pipe, ordered=ordered)
 
     def open_groups(self, pipe: str, limit: int) -> OpenGroups:
-        rows = self._select(
+        quantity = "{schema}.quantity_of{version}(sizes)" if self.format() > 1 else "1"
+        rows = self._session.query(
             "SELECT total.count, oldest.* "
             "FROM (SELECT count(*) FROM {schema}.groups WHERE pipe = %s) AS total LEFT JOIN ("
             "  SELECT id, trace, opened_at,"
-            "    (SELECT count(*) FROM {schema}.parts WHERE group_id = id), pending, number"
+            f"    (SELECT coalesce(sum({quantity}), 0)"
+            "      FROM {schema}.parts WHERE group_id = id), pending, number"
             "  FROM {schema}.groups WHERE pipe = %s ORDER BY number LIMIT %s"
             ") AS oldest ON true ORDER BY number",
             *(pipe, pipe, limit),
@@ -219,10 +225,10 @@ class PostgresStore(PagedStore):
             w in (Write(w.name, w.data or b""), Write(w.name, delete=True)) for w in writes
         )
         if are_plain and self.format() == 1:
-            self._session.call("write_records", *Request().to_write_in_format_1(writes))
+            self._session.call("write_records", lambda r: r.to_write_in_format_1(writes))
         elif writes:
             self._require_upgrade()
-            self._session.call("write", *Request().to_write(writes))
+            self._session.call("write", lambda request: request.to_write(writes))
 
     def _require_upgrade(self) -> None:
         if not (self._session.is_open and self._schema.format > 1) and self.format() == 1:

@@ -1,4 +1,4 @@
--- Adds counts of messages, named values, and the oldest format that may write.
+-- Adds bundles, counts of messages, named values, and the oldest format that may write.
 
 -- What is made here belongs to the store's owner, whoever upgrades it.
 SELECT set_config('role', pg_get_userbyid(relowner), true) FROM pg_class
@@ -6,7 +6,7 @@ WHERE oid = 'messages'::regclass;
 
 -- Others queue behind this wait, so it is short. No round can start or renew a lease after it.
 SET LOCAL lock_timeout = '2s';
-LOCK leases, pipes, messages, records;
+LOCK leases, pipes, messages, records, parts;
 DO $$ BEGIN
     IF EXISTS (SELECT FROM leases WHERE is_runner AND expires_at >= date_part('epoch', now())) THEN
         RAISE object_in_use USING MESSAGE = 'a runner of format 1 is live';
@@ -33,8 +33,17 @@ ALTER TABLE records
     ADD expires_at float8;
 CREATE INDEX records_by_expiry ON records (expires_at) WHERE expires_at IS NOT NULL;
 
--- How many messages the row stands for.
-ALTER TABLE messages ADD quantity integer NOT NULL DEFAULT 1;
+-- A row with `sizes` is a bundle: `envelope` has its messages end to end, and its `id` is empty.
+-- Each new row skips enough numbers for a bundle's messages, so no writer waits to get a run.
+ALTER TABLE messages
+    ADD quantity integer NOT NULL DEFAULT 1, ADD sizes bytea, ADD keys text[],
+    ALTER seq SET INCREMENT BY 256;
+ALTER TABLE messages ALTER sizes SET STORAGE PLAIN, ALTER keys SET STORAGE EXTERNAL;
+ALTER TABLE parts ADD sizes bytea;
+ALTER TABLE parts ALTER sizes SET STORAGE PLAIN;
+ALTER TYPE addition
+    ADD ATTRIBUTE sizes bytea, ADD ATTRIBUTE keys text[],
+    ADD ATTRIBUTE skipped integer;  -- for a piece: the messages before it in its bundle
 
 -- A pipe's rows add up to its messages that are not dead. Each change is a new row, so that no
 -- commit waits for another, at any isolation level.
@@ -48,9 +57,7 @@ CREATE FUNCTION count_change() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
     IF TG_OP = 'UPDATE' THEN
-        INSERT INTO loads VALUES (
-            NEW.quantity * (NEW.state <> 'dead')::int - OLD.quantity * (OLD.state <> 'dead')::int,
-            NEW.pipe);
+        INSERT INTO loads VALUES (CASE NEW.state WHEN 'dead' THEN -1 ELSE 1 END, NEW.pipe);
     ELSE
         INSERT INTO loads
         SELECT sum(quantity) * CASE TG_OP WHEN 'INSERT' THEN 1 ELSE -1 END, pipe
@@ -62,8 +69,8 @@ CREATE TRIGGER count_added AFTER INSERT ON messages REFERENCING NEW TABLE AS cha
     EXECUTE FUNCTION count_change();
 CREATE TRIGGER count_removed AFTER DELETE ON messages REFERENCING OLD TABLE AS changed
     EXECUTE FUNCTION count_change();
-CREATE TRIGGER count_changed AFTER UPDATE OF death, quantity ON messages FOR EACH ROW
-    WHEN ((OLD.state = 'dead') <> (NEW.state = 'dead') OR OLD.quantity <> NEW.quantity)
+CREATE TRIGGER count_changed AFTER UPDATE OF death ON messages FOR EACH ROW
+    WHEN ((OLD.state = 'dead') <> (NEW.state = 'dead'))
     EXECUTE FUNCTION count_change();
 REVOKE EXECUTE ON FUNCTION count_change FROM PUBLIC;
 

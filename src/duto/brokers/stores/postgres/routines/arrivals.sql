@@ -3,6 +3,7 @@
 -- turn or a dedupe key, is decided by whoever next reads the pipe after the commit.
 
 -- Returns an outcome like that of `add`, or null if this is not the store that the caller means.
+-- It is given bundles only if no message has a key or a dedupe key.
 CREATE FUNCTION arrive(_request jsonb, _bodies bytea) RETURNS jsonb LANGUAGE plpgsql
 SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -15,14 +16,15 @@ BEGIN
     END IF;
     PERFORM check_format();
     -- Callers with the same dedupe key wait for each other here, as on any unique index.
-    INSERT INTO messages
-        (pipe, state, place, rank, due, sent_at, has_turn, id, key, dedupe, arriving_as, envelope)
+    INSERT INTO messages (
+        pipe, state, place, rank, due, sent_at, has_turn, id, key, dedupe, arriving_as,
+        quantity, sizes, envelope)
     SELECT
         pipe,
         CASE WHEN is_plain THEN waiting_state(NULL, due) ELSE 'arriving' END,
         CASE WHEN is_plain THEN waiting_place(NULL, due, rank) ELSE 0 END,
         rank, due, _now, CASE WHEN key IS NOT NULL THEN false END,
-        id, key, dedupe, pipe || ' ' || dedupe, substr(_bodies, start, size)
+        id, key, dedupe, pipe || ' ' || dedupe, quantity_of(sizes), sizes, substr(_bodies, start, size)
     FROM unnest(_additions) WITH ORDINALITY, LATERAL (
         SELECT due_after(delay, _now) AS due, key IS NULL AND dedupe IS NULL AS is_plain
     ) AS derived
@@ -31,7 +33,7 @@ BEGIN
     ON CONFLICT (arriving_as) WHERE arriving_as IS NOT NULL DO NOTHING;
     PERFORM announce(texts(_request -> 'targets'));
     RETURN (
-        SELECT jsonb_build_object('now', _now, 'taken', count(*), 'firsts', coalesce(
+        SELECT jsonb_build_object('now', _now, 'taken', sum(quantity_of(sizes)), 'firsts', coalesce(
             jsonb_object_agg(ordinality - 1, coalesce(first_with(pipe, dedupe, _now), id))
                 FILTER (WHERE dedupe IS NOT NULL), '{}'))
         FROM unnest(_additions) WITH ORDINALITY);

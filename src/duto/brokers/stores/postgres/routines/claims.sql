@@ -1,23 +1,26 @@
 -- Claiming messages, and settling what became of them.
 
-CREATE FUNCTION take(_pipe text, _limit bigint, _lease leases) RETURNS tid[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION take(_pipe text, _limit bigint, _lease leases, OUT row_ids tid[], OUT taken bigint)
+LANGUAGE plpgsql AS $$
 DECLARE
     _suspect_limits integer[] := ARRAY{suspect_limits};
-    _rows tid[] := '{}';
     _size bigint := 0;
     _strikes integer;
-    _row record;
-BEGIN
-    FOR _row IN
+    _wanted integer;
+    -- A loop over a query would fetch ahead, and so lock bundles that it does not take.
+    _ready CURSOR FOR
         SELECT
-            ctid,
+            ctid, quantity,
             CASE WHEN _lease.is_runner THEN strikes ELSE 0 END AS strikes,
             octet_length(envelope) + CASE WHEN calls_join THEN (
                 SELECT coalesce(sum(octet_length(envelope)), 0) FROM parts WHERE group_id = id
             ) ELSE 0 END AS size
         FROM messages WHERE pipe = _pipe AND state = 'ready'
-        ORDER BY place, seq LIMIT _limit FOR UPDATE SKIP LOCKED
-    LOOP
+        ORDER BY place, seq LIMIT _limit FOR UPDATE SKIP LOCKED;
+BEGIN
+    row_ids := '{}';
+    taken := 0;
+    FOR _row IN _ready LOOP
         -- A reply is one value, and no value can be over 1 GiB.
         IF _row.size > {group_bytes} THEN
             UPDATE messages SET state = 'dead', place = 0, death = cause_of_death(format(
@@ -28,21 +31,33 @@ BEGIN
             CONTINUE;
         END IF;
         EXIT WHEN _row.strikes <> _strikes;
-        _strikes := _row.strikes;
-        _rows := _rows || _row.ctid;
+        IF _strikes IS NULL THEN
+            _strikes := _row.strikes;
+            _limit := least(_limit, _suspect_limits[least(_strikes, cardinality(_suspect_limits))]);
+        END IF;
+        IF taken + _row.quantity > _limit THEN
+            _wanted := _limit - taken;
+            _row.ctid := (cut(_row.ctid, ARRAY(SELECT generate_series(
+                _wanted, _row.quantity,
+                CASE WHEN 4 * _limit <= _row.quantity THEN _limit::integer ELSE _row.quantity END
+            ))))[1];
+            _row.quantity := _wanted;
+            -- Others skip the rest until the commit.
+            PERFORM announce(ARRAY[_pipe]);
+        END IF;
+        row_ids := row_ids || _row.ctid;
+        taken := taken + _row.quantity;
         _size := _size + _row.size;
-        EXIT WHEN _size > {claim_bytes}
-            OR cardinality(_rows) = _suspect_limits[least(_strikes, cardinality(_suspect_limits))];
+        EXIT WHEN _size > {claim_bytes} OR taken = _limit;
     END LOOP;
-    IF _size > 0 THEN
-        WITH taken AS (
+    IF taken > 0 THEN
+        WITH moved AS (
             UPDATE messages SET
                 state = 'in_flight', place = _lease.number, claimed_in = _lease.round, due = NULL
-            WHERE ctid = ANY (_rows) RETURNING ctid, rank, seq
+            WHERE ctid = ANY (row_ids) RETURNING ctid
         )
-        SELECT array_agg(ctid) INTO _rows FROM taken;
+        SELECT array_agg(ctid) INTO row_ids FROM moved;
     END IF;
-    RETURN _rows;
 END $$;
 
 CREATE FUNCTION claim(
@@ -53,6 +68,7 @@ DECLARE
     _limit bigint := _wanted;
     _spent_until float8;
     _due tid[];
+    _taken bigint;
 BEGIN
     IF _rate IS NOT NULL THEN
         -- Unused allowance is kept for a moment only, so a late round loses none of it.
@@ -69,14 +85,14 @@ BEGIN
         -- Others skip these rows until the commit.
         PERFORM announce(ARRAY[_pipe]);
     END IF;
-    row_ids := take(_pipe, _limit, _lease);
-    IF _rate IS NOT NULL AND row_ids <> '{}' THEN
-        _spent_until := _spent_until + cardinality(row_ids) / _rate;
+    SELECT * INTO row_ids, _taken FROM take(_pipe, _limit, _lease);
+    IF _rate IS NOT NULL AND _taken > 0 THEN
+        _spent_until := _spent_until + _taken / _rate;
         UPDATE pipes SET rate_spent_until = _spent_until WHERE name = _pipe;
     END IF;
-    IF cardinality(row_ids) = _wanted THEN
+    IF _taken = _wanted THEN
         RETURN;
-    ELSIF cardinality(row_ids) = _limit THEN
+    ELSIF _taken = _limit THEN
         ready_in := greatest(0, _spent_until - _now);
     ELSIF with_arrivals(ARRAY[_pipe]) <> '{}' THEN
         ready_in := 0;
@@ -86,29 +102,50 @@ BEGIN
     END IF;
 END $$;
 
--- `_runs` are ranges of numbers, since one look into the index finds all of a range.
-CREATE FUNCTION held_by(_lease leases, _pipe text, _runs jsonb) RETURNS tid[]
-LANGUAGE plpgsql STABLE AS $$
+-- The rows of some ranges of numbers, cut to fit. `_edges` has, in order, the first number of each
+-- range and the first after it.
+CREATE FUNCTION held_by(_lease leases, _pipe text, _edges bigint[]) RETURNS tid[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    _inside tid[];
+    _across tid[];
 BEGIN
-    RETURN ARRAY(
-        SELECT row_id FROM jsonb_array_elements(_runs) AS run, LATERAL (
-            SELECT ctid AS row_id FROM messages
-            WHERE pipe = _pipe AND state = 'in_flight' AND place = _lease.number
-                AND seq BETWEEN (run ->> 0)::bigint AND (run ->> 1)::bigint
-            OFFSET 0
-        ) AS held);
+    LOOP
+        SELECT array_agg(ctid) FILTER (WHERE width_bucket(seq, _edges) % 2 = 1), array_agg(ctid)
+            FILTER (WHERE quantity > 1
+                AND width_bucket(seq, _edges) < width_bucket(seq + quantity - 1, _edges))
+        INTO _inside, _across FROM messages
+        WHERE pipe = _pipe AND state = 'in_flight' AND place = _lease.number
+            AND seq > _edges[1] - {bundle_messages} AND seq < _edges[cardinality(_edges)];
+        EXIT WHEN _across IS NULL;
+        PERFORM cut(ctid, ARRAY(
+            SELECT (edge - seq)::integer FROM unnest(_edges) AS edge
+            WHERE edge > seq AND edge < seq + quantity))
+        FROM messages WHERE ctid = ANY (_across);
+    END LOOP;
+    RETURN _inside;
 END $$;
 
--- `put_back` and `dead` map each message's number to its new marks.
+-- `done`, `returned` and `kept` are edges. `marks` maps each number in `kept` to its new marks.
 CREATE FUNCTION settle(_pipe text, _settlement jsonb, _lease leases, _now float8) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    _kept jsonb := (_settlement -> 'put_back') || (_settlement -> 'dead');
-    _rows tid[] := held_by(_lease, _pipe, _settlement -> 'done');
+    _kept jsonb := _settlement -> 'marks';
+    _rows tid[];
 BEGIN
-    PERFORM remove(_pipe, _rows, _lease.is_runner), announce(ARRAY[_pipe]);
+    PERFORM announce(ARRAY[_pipe]);
+    IF _settlement ->> 'done' <> '{}' THEN
+        _rows := held_by(_lease, _pipe, (_settlement ->> 'done')::bigint[]);
+        PERFORM remove(_pipe, _rows, _lease.is_runner);
+    END IF;
+    IF _settlement ->> 'returned' <> '{}' THEN
+        _rows := held_by(_lease, _pipe, (_settlement ->> 'returned')::bigint[]);
+        UPDATE messages SET
+            state = waiting_state(has_turn, NULL), place = waiting_place(has_turn, NULL, rank)
+        WHERE ctid = ANY (_rows);
+    END IF;
     IF _kept <> '{}' THEN
-        SELECT held_by(_lease, _pipe, jsonb_agg(ARRAY[key, key])) INTO _rows FROM jsonb_each(_kept);
+        _rows := held_by(_lease, _pipe, (_settlement ->> 'kept')::bigint[]);
         UPDATE messages SET (attempts, strikes, alone, due, state, place, death) = (
             SELECT
                 marks.attempts, marks.strikes, marks.alone, until,

@@ -1,21 +1,25 @@
 -- The ways in. Every routine's name ends with a digest of this folder, so versions stand side by
--- side. Requests and replies extend those of format 1, whose own routines serve until the upgrade.
+-- side. Format 1's own routines serve until the upgrade.
 
 -- The commit comes before the answer is sent, so a client that freezes holds no lock. No setting
 -- outlives the call, so a pooler may hand the connection on.
 CREATE PROCEDURE call(
     _operation text, _request text, _bodies bytea, OUT reply text, OUT payload bytea
 ) LANGUAGE plpgsql AS $$
+DECLARE
+    _parsed jsonb := _request;
 BEGIN
     -- What is read after waiting for a lock must be current.
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         COMMIT;
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     END IF;
-    IF current_setting('synchronous_commit') NOT IN ('on', 'remote_apply') THEN
+    IF _parsed -> 'needs_sync' = 'false' THEN
+        SET LOCAL synchronous_commit = off;
+    ELSIF current_setting('synchronous_commit') NOT IN ('on', 'remote_apply') THEN
         SET LOCAL synchronous_commit = on;
     END IF;
-    SELECT * INTO reply, payload FROM {schema}.dispatch(_operation, _request::jsonb, _bodies);
+    SELECT * INTO reply, payload FROM {schema}.dispatch(_operation, _parsed, _bodies);
     COMMIT;
 END $$;
 

@@ -1,13 +1,15 @@
 -- Groups that wait for a join. Whoever changes one holds the lock of the join's pipe alone.
 
-CREATE FUNCTION count_members(_groups text[], _step integer) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION count_members(_groups text[], _changes integer[]) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    _counts jsonb := (
-        SELECT jsonb_object_agg(id, members)
-        FROM (SELECT id, count(*) AS members FROM unnest(_groups) AS id GROUP BY id) AS counted);
+    _sums jsonb := (
+        SELECT jsonb_object_agg(id, change) FROM (
+            SELECT id, sum(change) AS change FROM unnest(_groups, _changes) AS given (id, change)
+            GROUP BY id
+        ) AS summed);
 BEGIN
-    UPDATE groups SET pending = pending + _step * (_counts -> id)::bigint WHERE id = ANY (_groups);
+    UPDATE groups SET pending = pending + (_sums -> id)::bigint WHERE id = ANY (_groups);
 END $$;
 
 -- Opens groups, parks parts and counts members. Returns the additions that are to be queued.
@@ -24,13 +26,16 @@ BEGIN
         ON CONFLICT DO NOTHING RETURNING groups
     )
     SELECT ARRAY(SELECT unnest(groups) FROM opened) INTO _outer;
-    INSERT INTO parts (group_id, path, sent_at, envelope)
-    SELECT part_of, decode(path, 'hex'), _now, substr(_bodies, start, size)
+    INSERT INTO parts (group_id, path, sent_at, sizes, envelope)
+    SELECT part_of, decode(path, 'hex'), _now, sizes, substr(_bodies, start, size)
     FROM unnest(_additions) WHERE (SELECT true FROM groups WHERE id = part_of);
     _queued := ARRAY(
         SELECT addition FROM unnest(_additions) AS addition
         WHERE opens_trace IS NULL AND (SELECT true FROM groups WHERE id = part_of) IS NULL);
-    PERFORM count_members(_outer || ARRAY(SELECT unnest(groups) FROM unnest(_queued)), 1);
+    PERFORM count_members(array_agg(id), array_agg(change)) FROM (
+        SELECT unnest(_outer), 1
+        UNION ALL SELECT unnest(groups), quantity_of(sizes) FROM unnest(_queued)
+    ) AS members (id, change);
     RETURN _queued;
 END $$;
 

@@ -30,9 +30,16 @@ BEGIN
         RETURN;
     END IF;
     FOR _batch IN
-        SELECT array_agg(ctid) AS rows, array_agg(key) AS keys FROM messages
-        WHERE pipe = _pipe AND key IS NOT NULL AND state <> 'arriving'
-        GROUP BY seq / 10000 ORDER BY seq / 10000
+        SELECT ctid FROM messages WHERE pipe = _pipe AND keys IS NOT NULL AND _ordered
+    LOOP
+        PERFORM cut(_batch.ctid, NULL);
+        RAISE INFO 'still cutting';
+    END LOOP;
+    FOR _batch IN
+        SELECT array_agg(ctid) AS rows, array_agg(key) AS keys FROM (
+            SELECT ctid, key, row_number() OVER (ORDER BY seq) / 10000 AS batch FROM messages
+            WHERE pipe = _pipe AND key IS NOT NULL AND state <> 'arriving'
+        ) AS keyed GROUP BY batch ORDER BY batch
     LOOP
         UPDATE messages SET
             has_turn = _has_turn,

@@ -14,15 +14,16 @@ BEGIN
         SELECT
             pipe, seq, sent_at,
             CASE WHEN attempts > 0 OR strikes > 0 OR alone OR revived OR has_parts OR state = 'dead'
+                OR keys IS NOT NULL
             THEN json_build_object(
                 'attempts', attempts, 'strikes', strikes, 'alone', alone, 'revived', revived,
-                'death', death, 'parts_sent_at', CASE WHEN has_parts THEN ARRAY(
+                'death', death, 'keys', keys, 'parts_sent_at', CASE WHEN has_parts THEN ARRAY(
                     SELECT sent_at FROM parts WHERE group_id = id ORDER BY path, number) END
             ) END AS marks,
             CASE WHEN has_parts THEN envelope || (
-                SELECT coalesce(string_agg(envelope, '' ORDER BY path, number), '')
+                SELECT coalesce(string_agg(framed(sizes, envelope), '' ORDER BY path, number), '')
                 FROM parts WHERE group_id = id
-            ) ELSE envelope END AS envelope
+            ) ELSE framed(sizes, envelope) END AS envelope
         FROM messages, LATERAL (SELECT calls_join AND state = 'in_flight') AS derived (has_parts)
         WHERE ctid = ANY (_rows) ORDER BY place, CASE state WHEN 'in_flight' THEN rank END, seq
     ) AS described;
@@ -37,18 +38,20 @@ DECLARE
     _place float8 := coalesce(_request -> 'after' ->> 0, '-inf');
     _seq bigint := coalesce(_request -> 'after' ->> 1, '0');
     _size bigint := 0;
+    _count integer := 0;
     _row record;
 BEGIN
     row_ids := '{}';
     FOR _row IN
-        SELECT ctid, place, seq, octet_length(envelope) AS size FROM messages
+        SELECT ctid, place, seq, quantity, octet_length(envelope) AS size FROM messages
         WHERE pipe = _pipe AND state = _state AND (place, seq) > (_place, _seq) AND place <= _until
         ORDER BY place, seq
     LOOP
         row_ids := row_ids || _row.ctid;
         _size := _size + _row.size;
-        IF cardinality(row_ids) = 1000 OR _size > {claim_bytes} THEN
-            next := jsonb_build_array(_row.place, _row.seq);
+        _count := _count + _row.quantity;
+        IF _count >= 1000 OR _size > {claim_bytes} THEN
+            next := jsonb_build_array(_row.place, _row.seq + _row.quantity - 1);
             RETURN;
         END IF;
     END LOOP;

@@ -6,25 +6,27 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _keys text[];
     _called text[];
-    _groups jsonb;
+    _groups text[];
+    _changes integer[];
 BEGIN
     WITH gone AS (
         DELETE FROM messages WHERE ctid = ANY (_rows)
-        RETURNING has_turn, key, calls_join, id, groups
+        RETURNING has_turn, key, calls_join, id, groups, quantity
     )
     SELECT
         array_agg(key) FILTER (WHERE has_turn), array_agg(id) FILTER (WHERE calls_join),
-        jsonb_path_query_array(jsonb_agg(groups) FILTER (WHERE groups IS NOT NULL), '$[*][*]')
-    INTO _keys, _called, _groups FROM gone WHERE has_turn OR calls_join OR groups IS NOT NULL;
+        array_agg(group_id) FILTER (WHERE group_id IS NOT NULL),
+        array_agg(-quantity) FILTER (WHERE group_id IS NOT NULL)
+    INTO _keys, _called, _groups, _changes FROM gone LEFT JOIN unnest(groups) AS group_id ON true
+    WHERE has_turn OR calls_join OR groups IS NOT NULL;
     IF _keys <> '{}' THEN
         PERFORM give_turns(_pipe, _keys);
     END IF;
     IF _called <> '{}' THEN
         DELETE FROM parts WHERE group_id = ANY (_called);
     END IF;
-    IF _groups <> '[]' THEN
-        PERFORM CASE WHEN _is_hop THEN count_members(texts(_groups), -1)
-            ELSE discard(texts(_groups)) END;
+    IF _groups <> '{}' THEN
+        PERFORM CASE WHEN _is_hop THEN count_members(_groups, _changes) ELSE discard(_groups) END;
     END IF;
 END $$;
 
@@ -35,12 +37,16 @@ DECLARE
     _ids jsonb := nullif(_request -> 'ids', 'null');
     _rows tid[];
     _next jsonb;
+    _count bigint;
     _message record;
 BEGIN
     PERFORM take_locks('{}', pipes_with_groups() || _pipe);
     SELECT * INTO _rows, _next FROM page(_request, 'inf');
-    _rows := ARRAY(
-        SELECT ctid FROM messages WHERE ctid = ANY (_rows) AND coalesce(_ids ? id, true));
+    _rows := _rows || ARRAY(
+        SELECT unnest(cut_out(ctid, _ids)) FROM messages
+        WHERE ctid = ANY (_rows) AND quantity > 1 AND _ids IS NOT NULL);
+    SELECT array_agg(ctid), coalesce(sum(quantity), 0) INTO _rows, _count FROM messages
+    WHERE ctid = ANY (_rows) AND (_ids IS NULL OR quantity = 1 AND _ids ? id);
     IF (_request -> 'revive')::boolean THEN
         FOR _message IN
             SELECT key, seq FROM messages WHERE ctid = ANY (_rows) AND has_turn IS NOT NULL
@@ -63,5 +69,5 @@ BEGIN
         PERFORM remove(_pipe, _rows, false);
     END IF;
     PERFORM announce(ARRAY[_pipe]) WHERE _rows <> '{}';
-    RETURN jsonb_build_object('count', cardinality(_rows), 'next', _next);
+    RETURN jsonb_build_object('count', _count, 'next', _next);
 END $$;

@@ -50,7 +50,7 @@ BEGIN
     _now := clock();
 
     PERFORM close_lease(number, true) FROM unnest(_expired) AS number;
-    PERFORM add(_request, NULL, _bodies, NULL, _ordered, _now) WHERE _request -> 'targets' <> '[]';
+    PERFORM add(_request, _bodies, NULL, _ordered, _now) WHERE _request -> 'targets' <> '[]';
     PERFORM settle(key, value, _lease, _now) FROM jsonb_each(_request -> 'settled');
     PERFORM complete(_groups, _ordered, _now) WHERE _groups <> '{}';
     PERFORM admit(pipe, pipe = ANY (_ordered), _now) FROM unnest(_arriving) AS pipe;
@@ -85,7 +85,8 @@ BEGIN
     END IF;
     SELECT * INTO _lease FROM leases WHERE id = _id FOR UPDATE;
     _is_new := _round > _lease.round;
-    IF NOT FOUND THEN
+    -- After a gap, a crash has undone a round, and what that claimed may be another's by now.
+    IF NOT FOUND OR _round > _lease.round + 1 THEN
         RETURN;
     ELSIF _is_new THEN
         _lease.round := _round;

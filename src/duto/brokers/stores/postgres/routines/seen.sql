@@ -27,28 +27,33 @@ BEGIN
         ORDER BY expires_at LIMIT 2 * cardinality(_entries) FOR UPDATE SKIP LOCKED));
 END $$;
 
--- Takes the leading additions that fit in `_room`, and leaves out the duplicates among them.
+-- Takes the leading messages that fit in `_room`, and leaves out the duplicates among them.
 -- `firsts` maps the position of each duplicate to the id of the first with its key.
 CREATE FUNCTION screen(
-    _additions addition[], _room bigint, _now float8,
+    _additions addition[], _bodies bytea, _room bigint, _now float8,
     OUT fresh addition[], OUT taken integer, OUT firsts jsonb
 ) LANGUAGE plpgsql AS $$
 BEGIN
     WITH judged AS (
-        SELECT addition, n, CASE WHEN (addition).dedupe IS NOT NULL THEN coalesce(
+        SELECT addition, n, quantity_of((addition).sizes) AS quantity,
+        CASE WHEN (addition).dedupe IS NOT NULL THEN coalesce(
             first_with((addition).pipe, (addition).dedupe, _now),
             CASE WHEN row_number() OVER twins > 1 THEN first_value((addition).id) OVER twins END
         ) END AS first
         FROM (SELECT unnest(_additions), generate_subscripts(_additions, 1)) AS given (addition, n)
         WINDOW twins AS (PARTITION BY (addition).pipe, (addition).dedupe ORDER BY n)
     ), counted AS (
-        SELECT *, count(*) FILTER (WHERE first IS NULL) OVER (ORDER BY n) AS needs FROM judged
+        SELECT *, sum(quantity) OVER so_far - 1 AS position, greatest(
+            0, sum(quantity) FILTER (WHERE first IS NULL) OVER so_far - _room) AS excess
+        FROM judged WINDOW so_far AS (ORDER BY n)
     )
     SELECT
-        coalesce(array_agg(addition ORDER BY n) FILTER (WHERE first IS NULL), '{}'),
-        count(*),
-        coalesce(jsonb_object_agg(n - 1, first) FILTER (WHERE first IS NOT NULL), '{}')
-    INTO fresh, taken, firsts FROM counted WHERE _room IS NULL OR needs <= _room;
+        coalesce(array_agg(CASE WHEN excess = 0 THEN addition ELSE (
+            SELECT pieces(addition, _bodies, ARRAY[quantity - excess::integer]) LIMIT 1
+        ) END ORDER BY n) FILTER (WHERE first IS NULL), '{}'),
+        coalesce(sum(quantity - excess), 0),
+        coalesce(jsonb_object_agg(position, first) FILTER (WHERE first IS NOT NULL), '{}')
+    INTO fresh, taken, firsts FROM counted WHERE excess < quantity;
     PERFORM remember(array_agg((_now + {dedupe_seconds}, pipe, dedupe, id)::seen), _now)
     FROM unnest(fresh) WHERE dedupe IS NOT NULL;
 END $$;

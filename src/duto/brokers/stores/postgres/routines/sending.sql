@@ -1,29 +1,33 @@
 -- Adding messages.
 
--- Takes the leading additions that fit in `_room`, or all, leaving out those of other parcels.
--- The outcome is as `screen` gives it.
-CREATE FUNCTION add(
-    _request jsonb, _parcels integer[], _bodies bytea, _room bigint, _ordered text[], _now float8
-) RETURNS jsonb LANGUAGE plpgsql AS $$
+-- Takes the leading messages that fit in `_room`, or all. The outcome is as `screen` gives it.
+CREATE FUNCTION add(_request jsonb, _bodies bytea, _room bigint, _ordered text[], _now float8)
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     _additions addition[] := ARRAY(
-        SELECT given FROM jsonb_populate_recordset(NULL::addition, _request -> 'additions') AS given
-        WHERE parcel IS NULL OR parcel = ANY (_parcels));
-    _taken integer := cardinality(_additions);
+        SELECT jsonb_populate_recordset(NULL::addition, _request -> 'additions'));
+    _taken integer := _request -> 'quantity';
     _firsts jsonb := '{}';
 BEGIN
-    IF _room IS NOT NULL OR (_request -> 'has_dedupe')::boolean THEN
-        SELECT * INTO _additions, _taken, _firsts FROM screen(_additions, _room, _now);
+    IF _room < _taken OR (_request -> 'has_dedupe')::boolean THEN
+        SELECT * INTO _additions, _taken, _firsts FROM screen(_additions, _bodies, _room, _now);
     END IF;
     IF _request -> 'groups' <> '[]' THEN
         _additions := add_to_groups(_additions, _bodies, _now);
     END IF;
+    IF _ordered <> '{}' THEN
+        _additions := ARRAY(
+            SELECT unnest(CASE WHEN keys IS NOT NULL AND pipe = ANY (_ordered)
+                THEN ARRAY(SELECT pieces(given, _bodies, NULL)) ELSE ARRAY[given] END)
+            FROM unnest(_additions) AS given);
+    END IF;
     IF cardinality(_additions) > 0 THEN
-        INSERT INTO messages
-            (pipe, state, place, rank, due, sent_at, has_turn, id, key, dedupe, groups, envelope)
+        INSERT INTO messages (
+            pipe, state, place, rank, due, sent_at, has_turn, id, key, dedupe, groups,
+            quantity, sizes, keys, envelope)
         SELECT
             pipe, waiting_state(turn, due), waiting_place(turn, due, rank), rank, due, _now, turn,
-            id, key, dedupe, groups, substr(_bodies, start, size)
+            id, key, dedupe, groups, quantity_of(sizes), sizes, keys, substr(_bodies, start, size)
         FROM unnest(_additions) WITH ORDINALITY, LATERAL (
             SELECT
                 due_after(delay, _now) AS due,
@@ -38,7 +42,8 @@ BEGIN
 END $$;
 
 -- A send is one parcel of additions, and a forward has one for each hop. Each parcel leaves a
--- receipt, so that a repeat stores nothing. That of a send holds its answer.
+-- receipt, so that a repeat stores nothing. That of a send holds its answer. If only some parcels
+-- are repeats, nothing is stored and the answer lists the others, as a bundle may span parcels.
 CREATE FUNCTION send(_request jsonb, _bodies bytea, OUT answer text) LANGUAGE plpgsql AS $$
 DECLARE
     _ordered text[] := lock_pipes(texts(_request -> 'targets'), texts(_request -> 'exclusive'));
@@ -52,14 +57,17 @@ BEGIN
         recall(scope, key, _now) AS receipt;
     IF _new IS NULL THEN
         RETURN;
+    ELSIF cardinality(_new) < jsonb_array_length(_request -> 'parcels') THEN
+        answer := to_json(_new);
+        RETURN;
     ELSIF _room IS NOT NULL THEN
         _room := greatest(0, _room - load_of(_request -> 'targets' ->> 0));
     END IF;
-    answer := add(_request, _new, _bodies, _room, _ordered, _now);
+    answer := add(_request, _bodies, _room, _ordered, _now);
     PERFORM complete(_groups, _ordered, _now) WHERE _groups <> '{}';
     PERFORM remember(array_agg(CASE WHEN _request ? 'token'
         THEN (_now + {resend_seconds}, scope, key, answer)::seen
         ELSE (_now + {receipt_seconds}, scope, key, '')::seen END), _now)
     FROM jsonb_to_recordset(_request -> 'parcels') AS parcel (number integer, scope text, key text)
-    WHERE number = ANY (_new) AND (_room IS NULL OR answer::jsonb -> 'taken' <> '0');
+    WHERE _room IS NULL OR answer::jsonb -> 'taken' <> '0';
 END $$;
