@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct, json
@@ -113,7 +114,7 @@ class Request:
                 if any(astuple(settlement))
             },
             "note": self._attach(round.note),
-            "entries": self._attach_data(round.entries),
+            "entries": self._attach_data(sorted(round.entries, key=attrgetter("journal"))),
             "writes": self._attach_data(round.writes),
         }
         return self._encode(**asdict(round) | changes)

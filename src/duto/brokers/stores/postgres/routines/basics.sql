@@ -1,11 +1,22 @@
 -- Small expressions that the other files share.
+--
+-- Starting a query costs a small commit more than running it. So in all of these files a plain
+-- expression or a loop is preferred to a query, and an IF to a query that would find nothing.
 
 CREATE FUNCTION clock() RETURNS float8 LANGUAGE sql RETURN date_part('epoch', clock_timestamp());
 
 CREATE FUNCTION texts(_list jsonb) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    _texts text[] := '{}';
 BEGIN
-    RETURN ARRAY(SELECT jsonb_array_elements_text(_list));
+    FOR _n IN 0 .. jsonb_array_length(_list) - 1 LOOP
+        _texts := _texts || (_list ->> _n);
+    END LOOP;
+    RETURN _texts;
 END $$;
+
+CREATE FUNCTION keys_of(_map jsonb) RETURNS text[] LANGUAGE sql IMMUTABLE
+RETURN texts(jsonb_path_query_array(_map, '$.keyvalue().key'));
 
 -- The bytes that a request refers to with a start and a size.
 CREATE FUNCTION slice(_bodies bytea, _span jsonb) RETURNS bytea LANGUAGE sql IMMUTABLE
@@ -27,6 +38,10 @@ RETURN jsonb_build_object('error', _error, 'traceback', _traceback, 'died_at', c
 
 -- Tells listeners, at the commit, that these pipes have changed.
 CREATE FUNCTION announce(_pipes text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _pipe text;
 BEGIN
-    PERFORM pg_notify(current_schema(), pipe) FROM unnest(_pipes) AS pipe;
+    FOREACH _pipe IN ARRAY _pipes LOOP
+        PERFORM pg_notify(current_schema(), _pipe);
+    END LOOP;
 END $$;

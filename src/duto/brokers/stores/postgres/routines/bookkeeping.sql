@@ -2,14 +2,14 @@
 
 CREATE FUNCTION add_tallies(_tallies jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    _tally record;
+    _pipe text;
 BEGIN
-    FOR _tally IN SELECT key, value FROM jsonb_each(_tallies) ORDER BY key LOOP
+    FOREACH _pipe IN ARRAY keys_of(_tallies) LOOP
         UPDATE pipes SET
-            processed = processed + (_tally.value -> 'processed')::bigint,
-            dropped = dropped + (_tally.value -> 'dropped')::bigint,
-            failed = failed + (_tally.value -> 'failed')::bigint
-        WHERE name = _tally.key;
+            processed = processed + (_tallies -> _pipe -> 'processed')::bigint,
+            dropped = dropped + (_tallies -> _pipe -> 'dropped')::bigint,
+            failed = failed + (_tallies -> _pipe -> 'failed')::bigint
+        WHERE name = _pipe;
     END LOOP;
 END $$;
 
@@ -17,28 +17,27 @@ CREATE FUNCTION append_entries(_entries jsonb, _bodies bytea) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _now float8 := clock();
-    _entry record;
+    _entry jsonb;
+    _name text;
     _data bytea;
     _ends_at bigint;
-    _oldest_kept bigint;
 BEGIN
-    PERFORM take_locks('{}', ARRAY(
-        SELECT DISTINCT 'journal ' || (entry ->> 'journal')
-        FROM jsonb_array_elements(_entries) AS entry));
-    FOR _entry IN
-        SELECT * FROM jsonb_to_recordset(_entries)
-            AS entry (journal text, data jsonb, keep_seconds float8, keep_bytes bigint)
-    LOOP
-        _data := slice(_bodies, _entry.data);
-        _ends_at := greatest(octet_length(_data), 1) + coalesce((
-            SELECT ends_at FROM journals WHERE name = _entry.journal ORDER BY ends_at DESC LIMIT 1
-        ), 0);
-        INSERT INTO journals VALUES (_ends_at, _now, _entry.journal, _data);
-        SELECT ends_at INTO _oldest_kept FROM journals
-        WHERE name = _entry.journal AND ends_at > _ends_at - _entry.keep_bytes
-            AND written_at >= _now - _entry.keep_seconds
-        ORDER BY ends_at LIMIT 1;
-        DELETE FROM journals WHERE name = _entry.journal AND ends_at < _oldest_kept;
+    -- The client sorts them by journal, which is the order of their locks.
+    FOR _n IN 0 .. jsonb_array_length(_entries) - 1 LOOP
+        _entry := _entries -> _n;
+        _name := _entry ->> 'journal';
+        _data := slice(_bodies, _entry -> 'data');
+        PERFORM pg_advisory_xact_lock('messages'::regclass::integer, hashtext('journal ' || _name));
+        INSERT INTO journals VALUES (
+            greatest(octet_length(_data), 1) + coalesce(
+                (SELECT ends_at FROM journals WHERE name = _name ORDER BY ends_at DESC LIMIT 1), 0),
+            _now, _name, _data)
+        RETURNING ends_at INTO _ends_at;
+        DELETE FROM journals WHERE name = _name AND ends_at < (
+            SELECT ends_at FROM journals
+            WHERE name = _name AND ends_at > _ends_at - (_entry -> 'keep_bytes')::bigint
+                AND written_at >= _now - (_entry -> 'keep_seconds')::float8
+            ORDER BY ends_at LIMIT 1);
     END LOOP;
 END $$;
 

@@ -60,15 +60,22 @@ BEGIN
     END IF;
 END $$;
 
+CREATE FUNCTION next_due(_pipe text) RETURNS SETOF float8 LANGUAGE sql STABLE AS $$
+    SELECT place FROM messages WHERE pipe = _pipe AND state = 'delayed' ORDER BY place LIMIT 1
+$$;
+
+-- `_claim` has a pipe, a limit and a rate.
 CREATE FUNCTION claim(
-    _pipe text, _wanted bigint, _rate float8, _lease leases, _now float8,
-    OUT row_ids tid[], OUT ready_in float8
+    _claim jsonb, _has_ready boolean, _next_due float8, _had_arrivals boolean,
+    _lease leases, _now float8, OUT row_ids tid[], OUT ready_in float8
 ) LANGUAGE plpgsql AS $$
 DECLARE
+    _pipe text := _claim ->> 'pipe';
+    _wanted bigint := _claim -> 'limit';
+    _rate float8 := _claim ->> 'rate';
     _limit bigint := _wanted;
     _spent_until float8;
-    _due tid[];
-    _taken bigint;
+    _taken bigint := 0;
 BEGIN
     IF _rate IS NOT NULL THEN
         -- Unused allowance is kept for a moment only, so a late round loses none of it.
@@ -76,30 +83,31 @@ BEGIN
         FROM pipes WHERE name = _pipe;
         _limit := least(_wanted, greatest(0, floor((_now - _spent_until) * _rate) + 1));
     END IF;
-    -- A part at a time, so that a million falling due at once make no long commit.
-    _due := ARRAY(
-        SELECT ctid FROM messages WHERE pipe = _pipe AND state = 'delayed' AND place <= _now
-        ORDER BY place, seq LIMIT 5000 FOR UPDATE SKIP LOCKED);
-    IF _due <> '{}' THEN
-        UPDATE messages SET state = 'ready', place = rank, due = NULL WHERE ctid = ANY (_due);
-        -- Others skip these rows until the commit.
-        PERFORM announce(ARRAY[_pipe]);
+    IF _next_due <= _now THEN
+        -- A part at a time, so that a million falling due at once make no long commit.
+        UPDATE messages SET state = 'ready', place = rank, due = NULL WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM messages WHERE pipe = _pipe AND state = 'delayed' AND place <= _now
+            ORDER BY place, seq LIMIT 5000 FOR UPDATE SKIP LOCKED));
+        IF FOUND THEN
+            -- Others skip these rows until the commit.
+            PERFORM announce(ARRAY[_pipe]);
+        END IF;
+        _has_ready := true;
+        _next_due := (SELECT * FROM next_due(_pipe));
     END IF;
-    SELECT * INTO row_ids, _taken FROM take(_pipe, _limit, _lease);
+    IF _has_ready THEN
+        SELECT * INTO row_ids, _taken FROM take(_pipe, _limit, _lease);
+    END IF;
     IF _rate IS NOT NULL AND _taken > 0 THEN
         _spent_until := _spent_until + _taken / _rate;
         UPDATE pipes SET rate_spent_until = _spent_until WHERE name = _pipe;
     END IF;
-    IF _taken = _wanted THEN
-        RETURN;
-    ELSIF _taken = _limit THEN
-        ready_in := greatest(0, _spent_until - _now);
-    ELSIF with_arrivals(ARRAY[_pipe]) <> '{}' THEN
-        ready_in := 0;
-    ELSE
-        SELECT greatest(0, place - _now) INTO ready_in FROM messages
-        WHERE pipe = _pipe AND state = 'delayed' ORDER BY place LIMIT 1;
+    IF _had_arrivals AND with_arrivals(ARRAY[_pipe]) <> '{}' THEN
+        _next_due := _now;
     END IF;
+    ready_in := CASE WHEN _taken = _wanted THEN NULL
+        WHEN _taken = _limit THEN greatest(0, _spent_until - _now)
+        WHEN _next_due < _now THEN 0 ELSE _next_due - _now END;
 END $$;
 
 -- The rows of some ranges of numbers, cut to fit. `_edges` has, in order, the first number of each

@@ -5,7 +5,8 @@
 -- 3. The locks of all the pipes that it touches, at once. Commits that only add, claim and settle
 --    plain messages share a pipe's lock. One that decides by what else is there holds it alone:
 --    for turns, dedupe keys, a rate, or the groups that the pipe's join waits for.
--- 4. The rows of pipes whose totals it adds to, by name; then journals; then named values.
+-- 4. The rows of pipes whose totals it adds to, in jsonb's order of keys; then journals, by name;
+--    then named values.
 --
 -- A caller's own transaction takes none of these: see arrivals.sql.
 
@@ -13,10 +14,10 @@ CREATE FUNCTION take_locks(_shared text[], _exclusive text[]) RETURNS void LANGU
 DECLARE
     _store integer := 'messages'::regclass::oid::integer;
 BEGIN
-    PERFORM CASE WHEN bool_or(name = ANY (_exclusive))
+    PERFORM CASE WHEN name = ANY (_exclusive)
         THEN pg_advisory_xact_lock(_store, hashtext(name))
         ELSE pg_advisory_xact_lock_shared(_store, hashtext(name)) END
-    FROM unnest(_shared || _exclusive) AS name GROUP BY hashtext(name) ORDER BY hashtext(name);
+    FROM unnest(_shared || _exclusive) AS name ORDER BY hashtext(name), name <> ALL (_exclusive);
 END $$;
 
 -- Creates and locks the pipes. Returns those that are ordered, which cannot change meanwhile.
@@ -24,14 +25,19 @@ CREATE FUNCTION lock_pipes(_pipes text[], _exclusive text[]) RETURNS text[] LANG
 DECLARE
     _names text[] := _pipes || _exclusive;
     _ordered text[];
+    _known text[];
 BEGIN
-    INSERT INTO pipes (name)
-    SELECT wanted FROM unnest(_pipes) AS wanted
-    WHERE (SELECT true FROM pipes WHERE name = wanted) IS NULL
-    ORDER BY wanted ON CONFLICT DO NOTHING;
-    PERFORM merge_load(name) FROM unnest(_pipes) AS name
-    WHERE (SELECT true FROM loads WHERE pipe = name OFFSET 32 LIMIT 1);
-    _exclusive := _exclusive || ARRAY(SELECT name FROM pipes WHERE name = ANY (_names) AND ordered);
+    SELECT array_agg(name), _exclusive || array_agg(name) FILTER (WHERE ordered)
+    INTO _known, _exclusive FROM pipes WHERE name = ANY (_names);
+    IF NOT _pipes <@ coalesce(_known, '{}') THEN
+        INSERT INTO pipes (name)
+        SELECT wanted FROM unnest(_pipes) AS wanted WHERE (wanted = ANY (_known)) IS NOT TRUE
+        ORDER BY wanted ON CONFLICT DO NOTHING;
+    END IF;
+    IF random() < 0.1 THEN
+        PERFORM merge_load(name) FROM unnest(_pipes) AS name
+        WHERE (SELECT true FROM loads WHERE pipe = name OFFSET 16 LIMIT 1);
+    END IF;
     PERFORM take_locks(_pipes, _exclusive);
     _ordered := ARRAY(SELECT name FROM pipes WHERE name = ANY (_names) AND ordered);
     IF NOT _ordered <@ _exclusive THEN

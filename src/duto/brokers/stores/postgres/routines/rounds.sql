@@ -31,15 +31,20 @@ DECLARE
     _groups text[] := texts(_request -> 'groups');
     _arriving text[] := with_arrivals(texts(jsonb_path_query_array(_request, '$.claims[*].pipe')));
     _exclusive text[] := texts(_request -> 'exclusive') || _arriving;
-    _expired bigint[] := ARRAY(
-        SELECT number FROM leases
-        WHERE (_request -> 'recover')::boolean AND id <> _lease.id
-            AND is_runner <= _lease.is_runner AND expires_at < clock()
-        FOR UPDATE SKIP LOCKED);
+    _expired bigint[] := '{}';
     _ordered text[];
     _now float8;
+    _number bigint;
+    _pipe text;
+    _probe record;
     _claim record;
 BEGIN
+    IF (_request -> 'recover')::boolean THEN
+        _expired := ARRAY(
+            SELECT number FROM leases
+            WHERE id <> _lease.id AND is_runner <= _lease.is_runner AND expires_at < clock()
+            FOR UPDATE SKIP LOCKED);
+    END IF;
     IF (_request -> 'last')::boolean OR _expired <> '{}' THEN
         _pipes := _pipes || pipes_held_by(_expired || _lease.number);
     END IF;
@@ -49,20 +54,37 @@ BEGIN
     _ordered := lock_pipes(_pipes, _exclusive);
     _now := clock();
 
-    PERFORM close_lease(number, true) FROM unnest(_expired) AS number;
-    PERFORM add(_request, _bodies, NULL, _ordered, _now) WHERE _request -> 'targets' <> '[]';
-    PERFORM settle(key, value, _lease, _now) FROM jsonb_each(_request -> 'settled');
-    PERFORM complete(_groups, _ordered, _now) WHERE _groups <> '{}';
-    PERFORM admit(pipe, pipe = ANY (_ordered), _now) FROM unnest(_arriving) AS pipe;
+    FOREACH _number IN ARRAY _expired LOOP
+        PERFORM close_lease(_number, true);
+    END LOOP;
+    IF _request -> 'targets' <> '[]' THEN
+        PERFORM add(_request, _bodies, NULL, _ordered, _now);
+    END IF;
+    FOREACH _pipe IN ARRAY keys_of(_request -> 'settled') LOOP
+        PERFORM settle(_pipe, _request -> 'settled' -> _pipe, _lease, _now);
+    END LOOP;
+    IF _groups <> '{}' THEN
+        PERFORM complete(_groups, _ordered, _now);
+    END IF;
+    FOREACH _pipe IN ARRAY _arriving LOOP
+        PERFORM admit(_pipe, _pipe = ANY (_ordered), _now);
+    END LOOP;
     row_ids := '{}';
     ready_in := '{}';
-    FOR _claim IN
-        SELECT pipe, outcome.*
-        FROM jsonb_to_recordset(_request -> 'claims') AS c (pipe text, "limit" bigint, rate float8),
-            claim(pipe, "limit", rate, _lease, _now) AS outcome
+    -- Most claims of a small round find nothing, and one query tells which.
+    FOR _probe IN
+        SELECT asked, pipe,
+            (SELECT * FROM next_due(c.pipe)) AS next_due,
+            (SELECT true FROM messages WHERE pipe = c.pipe AND state = 'ready' LIMIT 1) AS has_ready
+        FROM (
+            SELECT asked, asked ->> 'pipe' FROM jsonb_array_elements(_request -> 'claims') AS asked
+        ) AS c (asked, pipe)
     LOOP
+        _claim := claim(
+            _probe.asked, _probe.has_ready, _probe.next_due, _probe.pipe = ANY (_arriving),
+            _lease, _now);
         row_ids := row_ids || _claim.row_ids;
-        ready_in := ready_in || jsonb_strip_nulls(jsonb_build_object(_claim.pipe, _claim.ready_in));
+        ready_in := ready_in || jsonb_strip_nulls(jsonb_build_object(_probe.pipe, _claim.ready_in));
     END LOOP;
 END $$;
 
@@ -76,8 +98,8 @@ DECLARE
     _is_new boolean;
     _rows tid[];
     _ready_in jsonb := '{}';
-    _facts json;
-    _depths jsonb;
+    _facts json := '{}';
+    _depths jsonb := '{}';
 BEGIN
     IF _round = 1 THEN
         INSERT INTO leases (id, is_runner)
@@ -85,8 +107,12 @@ BEGIN
     END IF;
     SELECT * INTO _lease FROM leases WHERE id = _id FOR UPDATE;
     _is_new := _round > _lease.round;
-    -- After a gap, a crash has undone a round, and what that claimed may be another's by now.
-    IF NOT FOUND OR _round > _lease.round + 1 THEN
+    IF NOT FOUND THEN
+        RETURN;
+    ELSIF _round > _lease.round + 1 THEN
+        -- A crash has undone a round, and what that claimed may be another's by now.
+        PERFORM lock_pipes(pipes_held_by(ARRAY[_lease.number]), '{}');
+        PERFORM close_lease(_lease.number, false);
         RETURN;
     ELSIF _is_new THEN
         _lease.round := _round;
@@ -99,16 +125,24 @@ BEGIN
             WHERE pipe = ANY (texts(_request -> 'pipes')) AND state = 'in_flight'
                 AND place = _lease.number AND claimed_in = _round);
     END IF;
-    SELECT * INTO _facts, payload FROM describe(_rows);
+    IF _rows <> '{}' THEN
+        SELECT * INTO _facts, payload FROM describe(_rows);
+    END IF;
     IF _is_new AND (_request -> 'last')::boolean THEN
         PERFORM close_lease(_lease.number, false);
         EXECUTE format('UNLISTEN %I', current_schema());
     END IF;
-    _depths := depths(_request -> 'watch');
-    IF _is_new THEN
+    IF _request -> 'watch' <> '{}' THEN
+        _depths := depths(_request -> 'watch');
+    END IF;
+    IF _is_new AND _request -> 'tallies' <> '{}' THEN
         PERFORM add_tallies(_request -> 'tallies');
-        PERFORM append_entries(_request -> 'entries', _bodies) WHERE _request -> 'entries' <> '[]';
-        PERFORM write_values(_request -> 'writes', _bodies) WHERE _request -> 'writes' <> '[]';
+    END IF;
+    IF _is_new AND _request -> 'entries' <> '[]' THEN
+        PERFORM append_entries(_request -> 'entries', _bodies);
+    END IF;
+    IF _is_new AND _request -> 'writes' <> '[]' THEN
+        PERFORM write_values(_request -> 'writes', _bodies);
     END IF;
     UPDATE leases SET
         round = _lease.round,

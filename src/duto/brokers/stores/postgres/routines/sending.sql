@@ -8,6 +8,7 @@ DECLARE
         SELECT jsonb_populate_recordset(NULL::addition, _request -> 'additions'));
     _taken integer := _request -> 'quantity';
     _firsts jsonb := '{}';
+    _pipe text;
 BEGIN
     IF _room < _taken OR (_request -> 'has_dedupe')::boolean THEN
         SELECT * INTO _additions, _taken, _firsts FROM screen(_additions, _bodies, _room, _now);
@@ -34,8 +35,9 @@ BEGIN
                 CASE WHEN key IS NOT NULL AND pipe = ANY (_ordered) THEN false END AS turn
         ) AS derived
         ORDER BY ordinality;
-        PERFORM give_turns(name, ARRAY(SELECT key FROM unnest(_additions) WHERE pipe = name))
-        FROM unnest(_ordered) AS name;
+        FOREACH _pipe IN ARRAY _ordered LOOP
+            PERFORM give_turns(_pipe, ARRAY(SELECT key FROM unnest(_additions) WHERE pipe = _pipe));
+        END LOOP;
         PERFORM announce(texts(_request -> 'targets'));
     END IF;
     RETURN jsonb_build_object('now', _now, 'taken', _taken, 'firsts', _firsts);
@@ -64,7 +66,9 @@ BEGIN
         _room := greatest(0, _room - load_of(_request -> 'targets' ->> 0));
     END IF;
     answer := add(_request, _bodies, _room, _ordered, _now);
-    PERFORM complete(_groups, _ordered, _now) WHERE _groups <> '{}';
+    IF _groups <> '{}' THEN
+        PERFORM complete(_groups, _ordered, _now);
+    END IF;
     PERFORM remember(array_agg(CASE WHEN _request ? 'token'
         THEN (_now + {resend_seconds}, scope, key, answer)::seen
         ELSE (_now + {receipt_seconds}, scope, key, '')::seen END), _now)
