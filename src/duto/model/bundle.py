@@ -12,6 +12,7 @@ MAX_MESSAGES = 250
 MAX_BYTES = 128 * 1024
 """Of a bundle. Cutting one copies it, so it is no larger than saves work."""
 MAX_MEMBER_BYTES = 16 * 1024
+SMALL_CLAIM_RATIO = 4
 
 
 class Bundle(Struct, array_like=True, omit_defaults=True, gc=False, tag=1):
@@ -69,7 +70,7 @@ def pack_sizes(sizes: Sequence[int]) -> bytes:
 
 def is_small_claim(limit: int, count: int) -> bool:
     """Whether a claim of this limit has a bundle of this count cut up all at once."""
-    return 4 * limit <= count
+    return SMALL_CLAIM_RATIO * limit <= count
 
 
 def is_plain(output: Outgoing) -> bool:

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
-from duto.brokers.stores.redis.bundles import Receipt, read_records, receipts_of
+from duto.brokers.stores.redis.records import first_receipt, read_records
+from duto.model.bundle import Bundle
 from duto.model.envelope import Envelope
-from duto.model.records import Delivery, Depth, Reply
+from duto.model.records import Claimed, Delivery, Depth, Reply
 
-Placed = tuple[Receipt, Envelope]
+Placed = tuple[str | int, Envelope]
 """A message with its place in its state, or its sequence number if it is in a bundle."""
 
 
@@ -32,9 +33,11 @@ class Page(Struct):
 
     def messages(self, attachments: list[bytes]) -> list[Placed]:
         found: list[Placed] = []
-        records = read_records(attachments, len(self.places))
-        for place, record in zip(self.places, records, strict=True):
-            found += zip(receipts_of(place, len(record)), record, strict=True)
+        for place, record in zip(self.places, read_records(attachments), strict=True):
+            if isinstance(record, Bundle):
+                found += enumerate(record.envelopes(), first_receipt(place))
+            else:
+                found.append((place, record))
         return found
 
 
@@ -46,24 +49,33 @@ class Handout(Struct):
     marks: list[dict[str, Any] | bool]
     """For each record, the `attempts`, `strikes` and `alone` of its messages."""
     parts: list[int | bool]
-    """For each record, how many parts it calls a join with."""
+    """For each record, how many records of parts it calls a join with."""
+    keys: list[str | bool]
+    """For each bundle, its keys as JSON."""
     ready_in: float | None = None
 
-    def deliveries(self, records: Iterator[list[Envelope]]) -> list[Delivery]:
-        deliveries: list[Delivery] = []
+    def claimed(self, records: Iterator[Envelope | Bundle]) -> Claimed:
+        claimed: Claimed = []
+        all_keys = iter(self.keys)
         for ticket, marks, part_count in zip(self.tickets, self.marks, self.parts, strict=True):
             record = next(records)
-            receipts = receipts_of(ticket, len(record))
-            if isinstance(marks, dict):
-                deliveries += [
-                    Delivery(r, e, **marks) for r, e in zip(receipts, record, strict=True)
-                ]
-            else:
-                deliveries += map(Delivery, receipts, record)
+            if isinstance(record, Bundle):
+                record.pipe, record.first = self.pipe, first_receipt(ticket)
+                record.strikes = marks["strikes"] if isinstance(marks, dict) else 0
+                record.keys = json.decode(keys) if isinstance(keys := next(all_keys), str) else None
+                claimed.append(record)
+                continue
+            delivery = (
+                Delivery(ticket, record, **marks)
+                if isinstance(marks, dict)
+                else Delivery(ticket, record)
+            )
             if part_count is not False:
-                parts = [part for [part] in islice(records, part_count)]
-                deliveries[-1].parts = _by_path(parts, record[0].id)
-        return deliveries
+                parts = list(islice(records, part_count))
+                delivery.parts = _by_path([p for p in parts if isinstance(p, Envelope)], record.id)
+                delivery.part_bundles = [part for part in parts if isinstance(part, Bundle)]
+            claimed.append(delivery)
+        return claimed
 
 
 class Exchanged(Struct):
@@ -74,11 +86,10 @@ class Exchanged(Struct):
 
     def reply(self, watched: Iterable[str], attachments: list[bytes]) -> Reply:
         reply = Reply(now=self.now, depths=dict(zip(watched, self.depths, strict=True)))
-        count = sum(len(handout.tickets) + sum(handout.parts) for handout in self.handouts)
-        records = iter(read_records(attachments, count))
+        records = read_records(attachments)
         for handout in self.handouts:
             if handout.tickets:
-                reply.claimed.setdefault(handout.pipe, []).extend(handout.deliveries(records))
+                reply.claimed.setdefault(handout.pipe, []).extend(handout.claimed(records))
             if handout.ready_in is not None:
                 reply.ready_in[handout.pipe] = handout.ready_in
         return reply

@@ -6,6 +6,7 @@ from hashlib import sha1
 from importlib.resources import files
 
 from duto.brokers import interface
+from duto.model.bundle import SMALL_CLAIM_RATIO
 from duto.model.envelope import DEFAULT_PRIORITY
 from duto.model.records import CLAIM_BYTES, SUSPECT_LIMITS
 
@@ -17,6 +18,7 @@ _CONSTANTS = {
     "RESEND_SECONDS": interface.RESEND_SECONDS,
     "RATE_BURST_SECONDS": interface.RATE_BURST_SECONDS,
     "DEFAULT_PRIORITY": DEFAULT_PRIORITY,
+    "SMALL_CLAIM_RATIO": SMALL_CLAIM_RATIO,
     "CLAIM_BYTES": CLAIM_BYTES,
     "SUSPECT_LIMITS": "{" + ", ".join(map(str, SUSPECT_LIMITS)) + "}",
 }

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from duto.brokers.stores.paging import Cursor, PagedStore, State
 from duto.brokers.stores.redis import requests, settings
 from duto.brokers.stores.redis.address import Address
-from duto.brokers.stores.redis.bundles import Receipts, record_of_one
 from duto.brokers.stores.redis.client import Client
 from duto.brokers.stores.redis.listener import Listener
+from duto.brokers.stores.redis.records import record_of_one
 from duto.brokers.stores.redis.results import Exchanged, Page, Placed, Sent
 from duto.brokers.stores.redis.scripts import Access
+from duto.model.bundle import bundled
 from duto.model.envelope import Outgoing
 from duto.model.records import (
     DeadLetter,
@@ -52,7 +53,8 @@ class RedisStore(PagedStore):
             return []
         ids = [message.envelope.id for message in messages]
         token = blake2b(" ".join([messages[0].pipe, *ids]).encode(), digest_size=16).hexdigest()
-        request = {"token": token, "additions": requests.additions(messages), "capacity": capacity}
+        additions = requests.additions(bundled(messages))
+        request = {"token": token, "additions": additions, "capacity": capacity}
         sent, _ = self._client.run(Access.GROW, "send", Sent, request)
         for message in messages:
             message.envelope.sent_at = sent.now
@@ -62,7 +64,10 @@ class RedisStore(PagedStore):
 
     def forward(self, hops: Sequence[ForwardedHop]) -> None:
         named = [
-            {"name": f"{hop.source}:{hop.input_id}", "additions": requests.additions(hop.outputs)}
+            {
+                "name": f"{hop.source}:{hop.input_id}",
+                "additions": requests.additions(bundled(hop.outputs)),
+            }
             for hop in hops
         ]
         access = Access.GROW if self._maxmemory == math.inf else Access.DRAIN
@@ -124,17 +129,16 @@ class RedisStore(PagedStore):
         return page, page.messages(records)
 
     def _remove(self, pipe: str, state: State, chosen: list[Placed]) -> int:
-        lone = [
-            {
-                "place": place,
-                "id": envelope.id,
-                "dedupe": envelope.dedupe,
-                "groups": [member.group for member in envelope.groups or ()],
-            }
-            for place, envelope in chosen
-            if isinstance(place, str)
-        ]
-        runs = Receipts.of([place for place, _ in chosen]).runs
+        lone, members = [], []
+        for place, envelope in chosen:
+            groups = [member.group for member in envelope.groups or ()]
+            if isinstance(place, int):
+                members.append(requests.Run(envelope.priority, place, place + 1, groups))
+            else:
+                lone.append(
+                    {"place": place, "id": envelope.id, "dedupe": envelope.dedupe, "groups": groups}
+                )
+        runs = requests.merged(members)
         return self._client.change("remove", int, pipe=pipe, set=state, messages=lone, runs=runs)
 
     def _revive(self, pipe: str, dead: list[Placed]) -> int:

@@ -23,7 +23,7 @@ function commands.page()
   map(read_fields(pipe.messages, tickets), attach_record)
   if last and count_of(last) > 1 then
     -- Past all of the bundle's messages, even if it is cut before the next page.
-    last = new_ticket(DEFAULT_PRIORITY, sequence_of(last) + count_of(last), 0)
+    last = new_ticket(priority_of(last), sequence_of(last) + count_of(last), 0)
   end
   local deaths = set == pipe.dead and read_fields(pipe.deaths, tickets) or {}
   return { places = places, last = last, deaths = map(deaths, cmsgpack.unpack) }
@@ -32,7 +32,13 @@ end
 -- Remove those messages of a page that are still where it saw them.
 function commands.remove()
   local pipe = Pipes.open(request.pipe)
-  local tickets = Bundles.cover(pipe, pipe.ready, '', { tickets = {}, runs = request.runs })
+  local tickets = {}
+  Bundles.isolate(pipe, pipe.ready, '', request.runs)
+  for _, run in ipairs(request.runs) do
+    local count = #tickets
+    Bundles.tickets(pipe.ready, '', { tickets = tickets, runs = { run } })
+    if #tickets > count then map(run.groups or {}, Groups.discard) end
+  end
   write_all('ZREM', pipe.ready, tickets)
   for _, message in ipairs(request.messages) do
     if write('ZREM', pipe[request.set], message.place) == 1 then

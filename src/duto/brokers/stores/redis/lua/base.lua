@@ -99,11 +99,12 @@ end
 local attachments, records, records_bytes = {}, {}, 0
 
 local function flush_records()
-  table.insert(attachments, #records == 1 and records[1] or table.concat(records))
+  local header = #records > 1 and struct.pack('>BH', 220, #records)
+  table.insert(attachments, header and header .. table.concat(records) or records[1])
   records, records_bytes = {}, 0
 end
 
--- Small records share an attachment, as the client pays for each. Returns the record's size.
+-- Small records share an attachment, as an array, since the client pays for each. Returns the size.
 local function attach_record(record)
   -- Beyond the size of its buffer, table.concat copies everything several times.
   if records_bytes > 0 and records_bytes + #record > 8000 then flush_records() end

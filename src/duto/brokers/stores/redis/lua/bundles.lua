@@ -1,67 +1,96 @@
--- Bundles: plain messages that arrived together are stored, claimed and removed as one record,
--- because Lua's cost is by the value and hardly by the byte. A bundle is only ever ready or in
--- flight, and is cut wherever its messages part ways.
+-- Bundles, as model/bundle.py defines them. Each is one record, because Lua's cost is by the value
+-- and hardly by the byte. It is only ever ready or in flight, and is cut where its messages part.
 --
 -- A record is the MessagePack array [sent_at, sizes, envelopes]. `sizes` has two bytes for each
--- envelope, to cut by; a message that was never in a bundle has none.
+-- envelope, to cut by; a message that was never in a bundle has none. The hash `keys` has a single
+-- message's key, and a bundle's keys as a JSON array.
 
 local Bundles = {}
 
 local STAMP = '\147\203' .. struct.pack('>d', now)
 
-local function record_of(stamp, sizes, envelopes)
-  local count = #sizes / 2
-  return stamp .. string.char(196, #sizes) .. sizes .. string.char(220, 0, count) .. envelopes
+function Bundles.record(stamp, sizes, envelopes)
+  if #sizes == 0 then return stamp .. '\196\0\145' .. envelopes end
+  local head = #sizes < 256 and string.char(196, #sizes) or struct.pack('>BH', 197, #sizes)
+  return stamp .. head .. sizes .. string.char(220, 0, #sizes / 2) .. envelopes
 end
 
--- A record's first `count` messages, and the rest.
-function Bundles.halves(record, count)
-  local stamp, sizes_at = record:sub(1, #STAMP), #STAMP + 3
-  local sizes = record:sub(sizes_at, sizes_at + record:byte(sizes_at - 1) - 1)
-  local first = sizes_at + #sizes + 3
-  local middle = first
-  for i = 1, 2 * count, 2 do middle = middle + 256 * sizes:byte(i) + sizes:byte(i + 1) end
-  return record_of(stamp, sizes:sub(1, 2 * count), record:sub(first, middle - 1)),
-    record_of(stamp, sizes:sub(2 * count + 1), record:sub(middle))
+local function keys_between(keys, first, last)
+  if first < last then return cjson.encode({ unpack(keys, first, last) }) end
+  return keys[first] ~= cjson.null and keys[first] or nil
 end
 
--- Cut a bundle, placed in `set` behind `lead`, after `count` messages. Returns the first half.
-function Bundles.cut(pipe, set, lead, whole, count)
-  local head = new_ticket(DEFAULT_PRIORITY, sequence_of(whole), count)
-  local tail = new_ticket(DEFAULT_PRIORITY, sequence_of(whole) + count, count_of(whole) - count)
-  local head_record, tail_record = Bundles.halves(call('HGET', pipe.messages, whole), count)
-  write('HSET', pipe.messages, head, head_record, tail, tail_record)
-  write('HDEL', pipe.messages, whole)
-  write('ZADD', set, 0, lead .. head, 0, lead .. tail)
+-- A bundle's pieces, each a {record, count, key}. One ends wherever `ends_after(position)`.
+function Bundles.pieces(record, key, ends_after)
+  local stamp, keys = record:sub(1, #STAMP), key and cjson.decode(key)
+  local layout = record:byte(#STAMP + 1) == 196 and '>Bc0' or '>Hc0'
+  local sizes, sizes_end = struct.unpack(layout, record, #STAMP + 2)
+  local pieces, first, from, beyond = {}, 1, sizes_end + 3, sizes_end + 3
+  for last = 1, #sizes / 2 do
+    local high, low = sizes:byte(2 * last - 1, 2 * last)
+    beyond = beyond + 256 * high + low
+    if 2 * last == #sizes or ends_after(last) then
+      local own_sizes = sizes:sub(2 * first - 1, 2 * last)
+      pieces[#pieces + 1] = {
+        record = Bundles.record(stamp, own_sizes, record:sub(from, beyond - 1)),
+        count = last - first + 1,
+        key = keys and keys_between(keys, first, last),
+      }
+      first, from = last + 1, beyond
+    end
+  end
+  return pieces
+end
+
+-- Replace a bundle, placed in `set` behind `lead`, by its pieces.
+-- Returns the ticket and the record of the first.
+function Bundles.cut(pipe, set, lead, whole, ends_after)
+  local key, marks = call('HGET', pipe.keys, whole), call('HGET', pipe.marks, whole)
+  local places, records, keys, all_marks, sequence = {}, {}, {}, {}, sequence_of(whole)
+  for i, piece in ipairs(Bundles.pieces(call('HGET', pipe.messages, whole), key, ends_after)) do
+    local ticket = new_ticket(priority_of(whole), sequence, piece.count)
+    places[i], sequence = lead .. ticket, sequence + piece.count
+    append_pair(records, ticket, piece.record)
+    if piece.key then append_pair(keys, ticket, piece.key) end
+    if marks then append_pair(all_marks, ticket, marks) end
+  end
+  add_places(set, places)
   write('ZREM', set, lead .. whole)
-  local marks = call('HGET', pipe.marks, whole)
-  if marks then
-    write('HSET', pipe.marks, head, marks, tail, marks)
-    write('HDEL', pipe.marks, whole)
+  local fields = { [pipe.messages] = records, [pipe.keys] = keys, [pipe.marks] = all_marks }
+  for hash, values in pairs(fields) do
+    write_all('HSET', hash, values)
+    write('HDEL', hash, whole)
   end
-  return head, head_record
+  return records[1], records[2]
 end
 
--- The tickets that cover exactly these messages. See Receipts in bundles.py.
-function Bundles.cover(pipe, set, lead, receipts)
-  local function bound(sequence)
-    return lead .. new_ticket(DEFAULT_PRIORITY, sequence, 0)
+-- See that no bundle has messages both inside and outside one of these runs.
+function Bundles.isolate(pipe, set, lead, runs)
+  local cuts = {}
+  for _, run in ipairs(runs) do
+    local start = '[' .. lead .. new_ticket(run.priority, 0, 0)
+    for _, edge in ipairs({ run.first, run.beyond }) do
+      local before = '(' .. lead .. new_ticket(run.priority, edge, 0)
+      local place = call('ZREVRANGEBYLEX', set, before, start, 'LIMIT', 0, 1)[1]
+      local whole = place and ticket_at(place)
+      if whole and edge - sequence_of(whole) < count_of(whole) then
+        cuts[whole] = cuts[whole] or {}
+        cuts[whole][edge - sequence_of(whole)] = true
+      end
+    end
   end
-
-  local function cut_before(sequence)
-    local before, start = '(' .. bound(sequence), '[' .. bound(0)
-    local place = call('ZREVRANGEBYLEX', set, before, start, 'LIMIT', 0, 1)[1]
-    if not place then return end
-    local count = sequence - sequence_of(ticket_at(place))
-    if count < count_of(place) then Bundles.cut(pipe, set, lead, ticket_at(place), count) end
+  for whole, ends in pairs(cuts) do
+    Bundles.cut(pipe, set, lead, whole, function(position) return ends[position] end)
   end
+end
 
-  local tickets = receipts.tickets
-  for _, run in ipairs(receipts.runs) do
-    local first, beyond = run[1], run[2] + 1
-    cut_before(first)
-    cut_before(beyond)
-    for _, place in ipairs(call('ZRANGEBYLEX', set, '[' .. bound(first), '(' .. bound(beyond))) do
+-- The tickets of messages whose runs are isolated. See Receipts in requests.py.
+function Bundles.tickets(set, lead, receipts)
+  local tickets = receipts.tickets or {}
+  for _, run in ipairs(receipts.runs or {}) do
+    local from = '[' .. lead .. new_ticket(run.priority, run.first, 0)
+    local to = '(' .. lead .. new_ticket(run.priority, run.beyond, 0)
+    for _, place in ipairs(call('ZRANGEBYLEX', set, from, to)) do
       tickets[#tickets + 1] = ticket_at(place)
     end
   end

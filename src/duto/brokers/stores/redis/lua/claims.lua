@@ -6,20 +6,32 @@ local function read_if_any(key, tickets)
   return call('EXISTS', key) == 1 and read_fields(key, tickets) or {}
 end
 
--- Attach a record, and the parts of the group that it calls, if any. Returns their size and count.
-local function attach_with_parts(record, group)
-  local bytes = attach_record(record)
-  if not group then return bytes, false end
-  local parts = Groups.parts(group)
-  for _, part in ipairs(parts) do bytes = bytes + attach_record(part) end
-  return bytes, #parts
+local function new_handout(pipe)
+  return { pipe = pipe.name, tickets = {}, marks = {}, parts = {}, keys = {} }
+end
+
+-- Attach a record, and the parts of the group that it calls, if any. Returns their size.
+local function give(handout, pipe, ticket, record, marks, group)
+  local i, bytes, parts = #handout.tickets + 1, attach_record(record), group and Groups.parts(group)
+  handout.tickets[i], handout.marks[i], handout.parts[i] = ticket, marks, parts and #parts or false
+  if count_of(ticket) > 1 then table.insert(handout.keys, call('HGET', pipe.keys, ticket)) end
+  for n = 1, parts and #parts or 0 do bytes = bytes + attach_record(parts[n]) end
+  return bytes
+end
+
+-- Cut off the `wanted` messages that fill a claim. See `is_small_claim` in model/bundle.py.
+local function cut_for_claim(pipe, whole, wanted, limit)
+  local step = SMALL_CLAIM_RATIO * limit <= count_of(whole) and limit or count_of(whole)
+  return Bundles.cut(pipe, pipe.ready, '', whole, function(position)
+    return position >= wanted and (position - wanted) % step == 0
+  end)
 end
 
 -- Fill a handout with the first ready records. Returns how many messages they have.
 local function fill(handout, pipe, limit, is_runner)
-  local given, taken, bytes, first_strikes = 0, 0, 0, nil
+  local taken, bytes, first_strikes = 0, 0, nil
   while true do
-    local most = math.min(limit - taken, Pipes.page_length(pipe))
+    local given, most = #handout.tickets, math.min(limit - taken, Pipes.page_length(pipe))
     local tickets = Bundles.trim(call('ZRANGE', pipe.ready, given, given + most - 1), limit - taken)
     if #tickets == 0 then return taken end
     local records = read_fields(pipe.messages, tickets)
@@ -35,11 +47,9 @@ local function fill(handout, pipe, limit, is_runner)
       local count = count_of(ticket)
       if count > limit - taken then
         count = limit - taken
-        ticket, record = Bundles.cut(pipe, pipe.ready, '', ticket, count)
+        ticket, record = cut_for_claim(pipe, ticket, count, limit)
       end
-      local size, part_count = attach_with_parts(record, calls[i])
-      given, taken, bytes = given + 1, taken + count, bytes + size
-      handout.tickets[given], handout.marks[given], handout.parts[given] = ticket, marks, part_count
+      taken, bytes = taken + count, bytes + give(handout, pipe, ticket, record, marks, calls[i])
       if taken == limit or bytes > CLAIM_BYTES then return taken end
     end
   end
@@ -54,7 +64,7 @@ function Claims.take(claim, lease)
     limit = math.min(limit, math.max(0, math.floor((now - spent_until) * claim.rate) + 1))
   end
   Queue.wake_due(pipe)
-  local handout = { pipe = pipe.name, tickets = {}, marks = {}, parts = {} }
+  local handout = new_handout(pipe)
   local taken = limit > 0 and fill(handout, pipe, limit, lease.is_runner) or 0
   Queue.lend(pipe, lease, handout.tickets)
   if claim.rate and taken > 0 then
@@ -70,11 +80,24 @@ function Claims.take(claim, lease)
   return handout
 end
 
--- Give once more the claim of a round whose answer was lost.
-function Claims.give_again(handout)
-  local pipe = Pipes.open(handout.pipe)
-  for _, ticket in ipairs(handout.tickets) do
-    attach_with_parts(call('HGET', pipe.messages, ticket), call('HGET', pipe.calls, ticket))
+-- What is kept of a handout, in case its answer is lost.
+function Claims.summary(handout)
+  return { pipe = handout.pipe, tickets = handout.tickets, ready_in = handout.ready_in }
+end
+
+function Claims.give_again(summary, lease)
+  local pipe = Pipes.open(summary.pipe)
+  local handout = new_handout(pipe)
+  -- By their numbers, since turning order on may have cut the bundles.
+  local runs = map(summary.tickets, function(ticket)
+    local first = sequence_of(ticket)
+    return { priority = priority_of(ticket), first = first, beyond = first + count_of(ticket) }
+  end)
+  local tickets = Bundles.tickets(pipe.in_flight, sortable(lease.number), { runs = runs })
+  for _, ticket in ipairs(tickets) do
+    local record, group = call('HGET', pipe.messages, ticket), call('HGET', pipe.calls, ticket)
+    give(handout, pipe, ticket, record, read_packed(pipe.marks, ticket), group)
   end
+  handout.ready_in = summary.ready_in
   return handout
 end

@@ -2,14 +2,15 @@
 
 local function settle(settled, lease)
   local pipe = Pipes.open(settled.pipe)
+  Bundles.isolate(pipe, pipe.in_flight, sortable(lease.number), settled.runs)
   map(Queue.forget(pipe, Queue.take_back(pipe, lease, settled.done)), Groups.drop)
   for id, count in pairs(settled.left) do
     if lease.is_runner then Groups.count(id, -count) else Groups.discard(id) end
   end
-  local returned, dues = {}, {}
-  for i, back in ipairs(settled.put_back) do
+  local returned, dues = Queue.take_back(pipe, lease, settled.returned), {}
+  for _, back in ipairs(settled.put_back) do
     local ticket = Queue.take_back(pipe, lease, back.receipts)[1]
-    returned[i], dues[ticket] = ticket, due_after(back.delay)
+    returned[#returned + 1], dues[ticket] = ticket, due_after(back.delay)
     write('HSET', pipe.marks, ticket, cmsgpack.pack(back.marks))
   end
   Queue.place(pipe, returned, dues)
@@ -71,7 +72,9 @@ function commands.exchange()
   elseif not lease or lease.round < request.number then
     lease, handouts = apply(lease)
   elseif lease.round == request.number then
-    handouts = map(read_packed(LAST_CLAIMS, lease.id), Claims.give_again)
+    handouts = map(read_packed(LAST_CLAIMS, lease.id), function(earlier)
+      return Claims.give_again(earlier, lease)
+    end)
     Leases.renew(lease, request.lease.seconds, nil, handouts)
   end -- Otherwise this is a late copy of an old round, which nobody waits for.
   local depths = map(request.watch, Pipes.depth)

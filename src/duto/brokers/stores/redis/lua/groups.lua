@@ -19,9 +19,14 @@ local function part_field(group, number)
   return string.format('%d ', number) .. group.name
 end
 
+-- `bundled` counts the parts that share a record with the one before them.
+local function record_count(group)
+  return group.arrived - (group.bundled or 0)
+end
+
 local function part_fields(group)
   local fields = {}
-  for number = 1, group.arrived do fields[number] = part_field(group, number) end
+  for number = 1, record_count(group) do fields[number] = part_field(group, number) end
   return fields
 end
 
@@ -73,18 +78,19 @@ local function open(new)
   write('ZADD', OPEN_GROUPS, 0, place_by_age(group))
 end
 
--- Count a new message in its groups. True if it waits here, and is not to be queued.
+-- Count a new record's messages in their groups. True if it waits here, and is not to be queued.
 function Groups.absorb(new)
+  local count = new.count or 1
   if new.opens_group then
     if change(new.id) or call('HEXISTS', GROUPS, new.id) == 1 then return true end
     open(new)
   elseif new.part_of and change(new.part_of) then
     local group = change(new.part_of)
-    group.arrived = group.arrived + 1
-    write('HSET', PARTS, part_field(group, group.arrived), new.record)
+    group.arrived, group.bundled = group.arrived + count, (group.bundled or 0) + count - 1
+    write('HSET', PARTS, part_field(group, record_count(group)), new.record)
     return true
   end
-  for _, id in ipairs(new.groups or {}) do Groups.count(id, 1) end
+  for _, id in ipairs(new.groups or {}) do Groups.count(id, count) end
   return new.opens_group
 end
 

@@ -8,6 +8,27 @@ end
 
 local admitted, first_ids = {}, {}
 
+-- A bundle of more messages has a header that format 1 does not know.
+local FORMAT_1_COUNT = 127
+
+-- Admit the first `room` messages of a new record, in pieces if the pipe cannot keep it whole.
+local function admit(new, room)
+  local count, most = new.count or 1, math.huge
+  if type(new.packed) == 'number' then new.packed = ARGV[new.packed] end
+  new.record = Bundles.record(STAMP, new.sizes or '', new.packed)
+  if format == 1 then most = (new.key or new.groups or new.priority) and 1 or FORMAT_1_COUNT end
+  if new.key and Pipes.open(new.pipe).is_ordered then most = 1 end
+  if count <= math.min(most, room) then return table.insert(admitted, new) end
+  local function ends_after(position) return position == room or math.fmod(position, most) == 0 end
+  local left = room
+  for _, piece in ipairs(Bundles.pieces(new.record, new.key, ends_after)) do
+    piece.pipe, piece.priority = new.pipe, new.priority
+    piece.groups, piece.part_of = new.groups, new.part_of
+    if left > 0 then table.insert(admitted, piece) end
+    left = left - piece.count
+  end
+end
+
 -- Admit these additions, leaving out duplicates and what has no room. Returns how many messages
 -- were dealt with, and a {position, first id} for each duplicate.
 function Intake.screen(additions, room)
@@ -23,13 +44,9 @@ function Intake.screen(additions, room)
       break
     else
       if key then first_ids[key] = new.id end
-      if type(new.record) == 'number' then new.record = ARGV[new.record] end
-      admitted[#admitted + 1], new.record = new, STAMP .. new.record
+      admit(new, room)
       local count = new.count or 1
-      if count > room then
-        new.record, new.count = Bundles.halves(new.record, room), room
-        return dealt + room, duplicates
-      end
+      if count > room then return dealt + room, duplicates end
       dealt, room = dealt + count, room - count
     end
   end

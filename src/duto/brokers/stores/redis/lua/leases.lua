@@ -25,7 +25,7 @@ end
 function Leases.renew(lease, seconds, note, handouts)
   lease.expires_at = now + seconds
   write('HSET', LEASES, lease.id, cmsgpack.pack(lease))
-  write('HSET', LAST_CLAIMS, lease.id, cmsgpack.pack(handouts))
+  write('HSET', LAST_CLAIMS, lease.id, cmsgpack.pack(map(handouts, Claims.summary)))
   write('ZADD', EXPIRIES, lease.expires_at, lease.id)
   if note then write('HSET', NOTES, lease.id, note) end
 end

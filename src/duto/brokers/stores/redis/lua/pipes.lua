@@ -19,6 +19,10 @@ local function new_ticket(priority, sequence, count)
   return string.format('%c%013x%02x', 104 - priority, sequence, count) -- "a" is 7, "h" is 0.
 end
 
+local function priority_of(ticket)
+  return 104 - ticket:byte()
+end
+
 local function sequence_of(ticket)
   return tonumber(ticket:sub(2, -3), 16)
 end

@@ -103,7 +103,7 @@ end
 
 -- Take messages from a lease, which leaves them in no state. Returns their tickets.
 function Queue.take_back(pipe, lease, receipts)
-  local tickets = Bundles.cover(pipe, pipe.in_flight, sortable(lease.number), receipts)
+  local tickets = Bundles.tickets(pipe.in_flight, sortable(lease.number), receipts)
   if #tickets > 0 then
     write_all('ZREM', pipe.in_flight, places_in_flight(lease, tickets))
     write('HINCRBY', pipe.state, 'in_flight', -count_all(tickets))
@@ -115,7 +115,7 @@ end
 function Queue.release(pipe, lease, with_strike)
   local lead, struck = sortable(lease.number), {}
   local places = call('ZRANGEBYLEX', pipe.in_flight, '[' .. lead, '(' .. lead .. '~')
-  local tickets = Queue.take_back(pipe, lease, { tickets = map(places, ticket_at), runs = {} })
+  local tickets = Queue.take_back(pipe, lease, { tickets = map(places, ticket_at) })
   for i, packed in ipairs(with_strike and read_fields(pipe.marks, tickets) or {}) do
     local marks = packed and cmsgpack.unpack(packed) or { attempts = 0, strikes = 0, alone = false }
     marks.strikes = marks.strikes + 1
@@ -133,6 +133,18 @@ function Queue.wake_due(pipe)
   add_places(pipe.ready, map(places, ticket_at))
 end
 
+-- Each message with a key is to wait for its own turn.
+local function cut_keyed_bundles(pipe)
+  for _, set in ipairs({ pipe.ready, pipe.in_flight }) do
+    for _, place in ipairs(call('ZRANGE', set, 0, -1)) do
+      local lead, ticket = place:sub(1, -TICKET_LENGTH - 1), ticket_at(place)
+      if count_of(ticket) > 1 and call('HEXISTS', pipe.keys, ticket) == 1 then
+        Bundles.cut(pipe, set, lead, ticket, function() return true end)
+      end
+    end
+  end
+end
+
 function commands.set_ordered()
   local pipe = Pipes.use(request.pipe)
   if pipe.is_ordered == request.ordered then return end
@@ -142,6 +154,7 @@ function commands.set_ordered()
     write('UNLINK', pipe.order)
     unhold(pipe, map(call('ZRANGE', pipe.held, 0, -1), ticket_at))
   elseif call('EXISTS', pipe.keys) == 1 then
+    cut_keyed_bundles(pipe)
     Order.enter(pipe, call('HKEYS', pipe.keys))
     local tickets, dues = call('ZRANGE', pipe.ready, 0, -1), {}
     for _, place in ipairs(call('ZRANGE', pipe.delayed, 0, -1)) do
