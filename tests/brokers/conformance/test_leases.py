@@ -8,7 +8,7 @@ import pytest
 
 from duto.brokers.interface import Feature
 from duto.errors import LeaseLost
-from duto.model.records import Claim, Depth, Settlement, Tally
+from duto.model.records import Claim, Depth, Settlement, Tally, deliveries
 from tests.brokers.conformance.holder import Holder, depth, message, settles_at, texts
 
 
@@ -85,7 +85,7 @@ def test_a_repeated_round_applies_once_and_strands_nothing(broker, runner):
     )
     runner.broker.exchange(round)
     runner.broker.close()
-    claimed = runner.broker.exchange(round).claimed.get("in", []) + runner.claim()
+    claimed = deliveries(runner.broker.exchange(round).claimed.get("in", [])) + runner.claim()
     assert texts(claimed) == ["2", "3"]
     runner.finish([kept, *claimed])
     settles_at(broker, Depth())

@@ -22,6 +22,7 @@ from redis.retry import Retry
 from duto.brokers import open_broker
 from duto.brokers.stores.redis import client
 from duto.errors import BrokerError, BrokerUnavailable, Conflict, LeaseLost, UsageError
+from duto.model.bundle import Bundle, bundled
 from duto.model.envelope import BYTES, MAX_BODY_BYTES, MIB, Envelope, Membership, Outgoing
 from duto.model.records import (
     Claim,
@@ -34,6 +35,7 @@ from duto.model.records import (
     Tally,
     Value,
     Write,
+    deliveries,
 )
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 from tests.project import eventually
@@ -98,12 +100,12 @@ def hop(runner, claimed, **steps):
 def split(count, group="g"):
     members = [[Membership("join", group, n.to_bytes(4))] for n in range(count)]
     parts = [message(n, "work", groups=groups) for n, groups in enumerate(members)]
-    return [message("whole", "join", id=group, original="root"), *parts]
+    return bundled([message("whole", "join", id=group, original="root"), *parts])
 
 
 def join_all(runner):
     while claimed := runner.claim(20_000, "work"):
-        runner.finish(claimed, [Outgoing("join", part.envelope) for part in claimed], "work")
+        runner.finish(claimed, bundled(Outgoing("join", part.envelope) for part in claimed), "work")
     [call] = runner.claim(pipe="join")
     runner.finish([call], pipe="join")
     return texts(call.parts)
@@ -456,7 +458,7 @@ def test_a_request_may_be_longer_than_the_server_allows_an_argument(start, conne
     assert texts(broker.peek("in")) == sent
 
 
-# Bundles are this store's own, so it is held to the reference store on random work.
+# The state machine's bundles are small, so full ones are held to SQLite on random work.
 
 
 class Twin:
@@ -534,6 +536,46 @@ def test_each_message_of_a_recovered_bundle_gets_its_strike(broker, runner):
     assert [text for claimed in claims for text in texts(claimed)] == list(map(str, range(100)))
 
 
+def test_a_hop_costs_by_the_bundle_whatever_its_keys_and_priority(broker, runner, admin):
+    def cost(count):
+        messages = [message(n, key=str(n), priority=5) for n in range(count)]
+        round = runner.round(outputs=bundled(messages), claims=[Claim("in", count)])
+        [bundle] = runner.broker.exchange(round).claimed["in"]
+        assert (bundle.keys, bundle.priority) == ([str(n) for n in range(count)], 5)
+        settled = {"in": Settlement(done_bundles=[bundle])}
+        return commands_for(admin, lambda: runner.exchange(settled=settled))
+
+    cost(2)  # Loads the scripts.
+    assert cost(2) == cost(250)
+
+
+def test_a_bundle_that_order_cut_in_flight_is_given_again(broker, runner):
+    keys = ["a", None, 'é/"\\\n😀', "a"]
+    broker.send([message(n, key=key) for n, key in enumerate(keys)])
+    round = runner.round(claims=[Claim("in", 4)])
+    [bundle] = runner.broker.exchange(round).claimed["in"]
+    assert bundle.keys == keys
+    broker.set_ordered("in", True)
+    assert texts(runner.broker.exchange(round).claimed["in"]) == ["0", "1", "2", "3"]
+    runner.exchange(settled={"in": Settlement(returned_bundles=[bundle])})
+    assert depth(broker) == Depth(ready=3, held=1)
+
+
+def test_format_1_gets_only_bundles_that_the_release_can_cut(broker, runner, admin):
+    make_format_1(admin)
+    sent = [
+        *(message(n) for n in range(250)),
+        *(message(n, priority=1) for n in range(2)),
+        *(message(n, priority=0, key="k") for n in range(2)),
+    ]
+    broker.send(sent)
+    broker.send([message(n, "keyed", key="k") for n in range(2)])
+    reply = runner.broker.exchange(runner.round(claims=[Claim("in", 999), Claim("keyed", 9)]))
+    claimed = reply.claimed["in"] + reply.claimed["keyed"]
+    assert [len(item) if type(item) is Bundle else 1 for item in claimed] == [127, 123, *[1] * 6]
+    assert texts(reply.claimed["in"]) == texts(sent)
+
+
 def test_recovery_costs_by_the_bundle(broker, runner, admin):
     broker.send([message(n) for n in range(4000)])
     Holder(broker, seconds=0.0).claim(4000)
@@ -551,10 +593,10 @@ def test_a_group_opens_again_while_its_join_waits(runner):
 
 
 def test_a_listing_repeats_nothing_when_its_bundles_are_cut_meanwhile(broker, runner):
-    ids = broker.send([message(n) for n in range(1500)])
+    ids = broker.send([message(n, priority=5) for n in range(1500)])
     listing = broker.peek("in")
     seen = [next(listing)]
-    broker.purge("in", ids[1010:1011])
+    broker.purge("in", ids[900:901])
     assert [envelope.id for envelope in [*seen, *listing]] == ids
 
 
@@ -689,7 +731,7 @@ def test_kills_in_the_midst_of_hops_lose_and_double_nothing(server, broker, runn
             if killing:
                 killing.result()
                 server.start()
-            claimed = (reply or runner.broker.exchange(round)).claimed.get("in")
+            claimed = deliveries((reply or runner.broker.exchange(round)).claimed.get("in", []))
     assert (depth(broker), texts(broker.peek("out"))) == (Depth(), sent)
 
 

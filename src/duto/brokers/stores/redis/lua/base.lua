@@ -21,24 +21,27 @@ local function refuse(reason, detail)
   error({ err = 'DUTO ' .. reason .. ' <' .. (detail or '') .. '>' })
 end
 
--- The total size of these keys, by a command that fails if one has another type.
+-- Read a key by a command that fails if it has another type.
+local function checked(name, key, ...)
+  local answer = redis.pcall(name, key, ...)
+  if type(answer) == 'table' and answer.err then
+    refuse(answer.err:find('WRONGTYPE') and 'foreign' or 'denied', key)
+  end
+  return answer
+end
+
+-- The total size of these keys.
 local function checked_size(size_command, ...)
   local total = 0
-  for _, key in ipairs({ ... }) do
-    local size = redis.pcall(size_command, key)
-    if type(size) == 'table' then
-      refuse(size.err:find('WRONGTYPE') and 'foreign' or 'denied', key)
-    end
-    total = total + size
-  end
+  for _, key in ipairs({ ... }) do total = total + checked(size_command, key) end
   return total
 end
 
 -- A store that does not exist yet is created by the first command that writes.
-local exists = checked_size('HLEN', STORE) > 0
+local versions = checked('HMGET', STORE, 'format', 'oldest_writer')
+local exists = versions[1] or call('EXISTS', STORE) == 1
 if not (exists or client.create) then refuse('missing') end
-local versions = exists and call('HMGET', STORE, 'format', 'oldest_writer') or { FORMAT }
-local format = tonumber(versions[1]) or refuse('foreign', STORE)
+local format = exists and (tonumber(versions[1]) or refuse('foreign', STORE)) or FORMAT
 local oldest_writer = tonumber(versions[2]) or format
 if oldest_writer > FORMAT then refuse('newer', format .. ' ' .. oldest_writer) end
 

@@ -52,6 +52,7 @@ local function fill(handout, pipe, limit, is_runner)
       taken, bytes = taken + count, bytes + give(handout, pipe, ticket, record, marks, calls[i])
       if taken == limit or bytes > CLAIM_BYTES then return taken end
     end
+    if #tickets < most then return taken end
   end
 end
 
@@ -63,17 +64,19 @@ function Claims.take(claim, lease)
     spent_until = math.max(spent_until, now - RATE_BURST_SECONDS)
     limit = math.min(limit, math.max(0, math.floor((now - spent_until) * claim.rate) + 1))
   end
-  Queue.wake_due(pipe)
-  local handout = new_handout(pipe)
-  local taken = limit > 0 and fill(handout, pipe, limit, lease.is_runner) or 0
+  local handout, taken = new_handout(pipe), 0
+  if not pipe.is_empty then
+    Queue.wake_due(pipe)
+    if limit > 0 then taken = fill(handout, pipe, limit, lease.is_runner) end
+  end
   Queue.lend(pipe, lease, handout.tickets)
   if claim.rate and taken > 0 then
     spent_until = spent_until + taken / claim.rate
     write('HSET', pipe.state, 'rate_spent_until', string.format('%.17g', spent_until))
   end
   if taken < limit then
-    local soonest = call('ZRANGE', pipe.delayed, 0, 0)[1]
-    handout.ready_in = soonest and math.max(0, due_at(soonest) / 1000 - now)
+    local soonest = not pipe.is_empty and call('ZRANGE', pipe.delayed, 0, 0)[1]
+    if soonest then handout.ready_in = math.max(0, due_at(soonest) / 1000 - now) end
   elseif limit < claim.limit then
     handout.ready_in = math.max(0, spent_until - now)
   end

@@ -52,6 +52,7 @@ local function close(group)
 end
 
 function Groups.check()
+  if call('EXISTS', GROUPS, PARTS, OPEN_GROUPS) == 0 then return end
   local has_groups, has_parts = checked_size('HLEN', GROUPS) > 0, checked_size('HLEN', PARTS) > 0
   local has_open = checked_size('ZCARD', OPEN_GROUPS) > 0
   if has_groups ~= has_parts or (has_open and not has_groups) then

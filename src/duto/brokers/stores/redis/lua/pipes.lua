@@ -60,30 +60,42 @@ local function side_hashes(pipe)
   return pipe.marks, pipe.keys, pipe.dues, pipe.calls, pipe.deaths
 end
 
-local opened = {}
-
--- Check a pipe's keys and read its settings. The first call must precede all writes.
-function Pipes.open(name)
-  if opened[name] then return opened[name] end
-  local pipe, base = { name = name }, prefix .. 'pipe:' .. name .. ':'
-  for _, key in ipairs(KEYS_OF_A_PIPE) do pipe[key] = base .. key end
+-- Check the type of each key. Returns how many records have a place, and how many are stored.
+local function count_records(pipe)
   local placed = checked_size('ZCARD', pipe.ready, pipe.in_flight)
   if call('EXISTS', pipe.delayed, pipe.held, pipe.dead, pipe.order, side_hashes(pipe)) > 0 then
     placed = placed + checked_size('ZCARD', pipe.delayed, pipe.held, pipe.dead)
     checked_size('ZCARD', pipe.order)
     checked_size('HLEN', side_hashes(pipe))
     if call('EXISTS', pipe.calls) > call('EXISTS', GROUPS) then
-      refuse('damaged', GROUPS .. ' and ' .. base .. '*')
+      refuse('damaged', GROUPS .. ' and ' .. pipe.base .. '*')
     end
   end
-  pipe.is_listed = checked_size('HLEN', pipe.state) > 0
-  local state = call('HMGET', pipe.state, 'sequence', 'largest', 'ordered', 'size')
-  local is_empty = (tonumber(state[4]) or 0) == 0
-  if placed ~= checked_size('HLEN', pipe.messages) or is_empty ~= (placed == 0) then
-    refuse('damaged', base .. '*')
+  return placed, checked_size('HLEN', pipe.messages)
+end
+
+local opened = {}
+
+-- Check a pipe's keys and read its settings. The first call must precede all writes.
+function Pipes.open(name)
+  if opened[name] then return opened[name] end
+  local pipe, keys = { name = name, base = prefix .. 'pipe:' .. name .. ':' }, {}
+  for i, key in ipairs(KEYS_OF_A_PIPE) do
+    pipe[key] = pipe.base .. key
+    keys[i] = pipe[key]
   end
+  local state = checked('HMGET', pipe.state, 'sequence', 'largest', 'ordered', 'size')
+  pipe.is_empty = (tonumber(state[4]) or 0) == 0
+  -- An empty pipe has no key but the first, which one command can tell.
+  if not pipe.is_empty or call('EXISTS', unpack(keys, 2)) > 0 then
+    local placed, stored = count_records(pipe)
+    if placed ~= stored or pipe.is_empty ~= (placed == 0) then
+      refuse('damaged', pipe.base .. '*')
+    end
+  end
+  pipe.is_listed = state[1] and true
   pipe.sequence = tonumber(state[1]) or 0
-  pipe.largest = is_empty and 1 or tonumber(state[2])
+  pipe.largest = pipe.is_empty and 1 or tonumber(state[2])
   pipe.is_ordered = state[3] == '1'
   opened[name] = pipe
   return pipe

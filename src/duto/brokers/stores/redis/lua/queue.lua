@@ -6,10 +6,8 @@ local function due_after(delay)
   return delay and delay > 0 and math.ceil((now + delay) * 1000)
 end
 
--- Make messages wait. `dues` has the millisecond for each ticket that is delayed.
-function Queue.place(pipe, tickets, dues)
+local function place_all(pipe, tickets, dues, behind)
   if #tickets == 0 then return end
-  local behind = pipe.is_ordered and Order.behind(pipe, tickets) or {}
   local ready, delayed, held, held_dues = {}, {}, {}, {}
   for i, ticket in ipairs(tickets) do
     local due = dues[ticket]
@@ -29,6 +27,11 @@ function Queue.place(pipe, tickets, dues)
   news[pipe.name] = true
 end
 
+-- Make messages wait. `dues` has the millisecond for each ticket that is delayed.
+function Queue.place(pipe, tickets, dues)
+  place_all(pipe, tickets, dues, pipe.is_ordered and Order.behind(pipe, tickets) or {})
+end
+
 -- Store new records. See Addition in requests.py.
 function Queue.add(pipe, additions)
   local tickets, stored, keys, calls, dues, added = {}, {}, {}, {}, {}, 0
@@ -42,7 +45,7 @@ function Queue.add(pipe, additions)
     if new.key then append_pair(keys, ticket, new.key) end
     if new.calls then append_pair(calls, ticket, new.calls) end
   end
-  pipe.sequence = pipe.sequence + added
+  pipe.sequence, pipe.is_empty = pipe.sequence + added, false
   write('HSET', pipe.state, 'sequence', pipe.sequence, 'largest', pipe.largest)
   write('HINCRBY', pipe.state, 'size', added)
   write_all('HSET', pipe.messages, stored)
@@ -52,7 +55,7 @@ function Queue.add(pipe, additions)
   Queue.place(pipe, tickets, dues)
 end
 
--- Place afresh those of the tickets that are held.
+-- Their turn has come: place afresh those of the tickets that are held.
 local function unhold(pipe, tickets)
   local freed, dues = {}, {}
   for _, ticket in pairs(tickets) do
@@ -64,14 +67,14 @@ local function unhold(pipe, tickets)
     dues[freed[i]] = due and tonumber(due, 16)
   end
   write_all('HDEL', pipe.dues, freed)
-  Queue.place(pipe, freed, dues)
+  place_all(pipe, freed, dues, {})
 end
 
 -- Forget messages that have left their state. Returns the groups whose joins they called.
 function Queue.forget(pipe, tickets)
   local called = {}
   if #tickets == 0 then return called end
-  write('HINCRBY', pipe.state, 'size', -count_all(tickets))
+  pipe.is_empty = write('HINCRBY', pipe.state, 'size', -count_all(tickets)) == 0
   write_all('HDEL', pipe.messages, tickets)
   if call('EXISTS', side_hashes(pipe)) > 0 then
     for _, group in ipairs(read_fields(pipe.calls, tickets)) do
