@@ -19,11 +19,12 @@ lint: .venv/for-tests
 	$(BIN)/lint-imports --no-logo
 
 bench: .venv/for-benchmarks bytecode
+	$(BIN)/python -m benchmarks.release
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.peers --latency
 
 bench-all: bench
-	for name in allocation features overheads endurance dashboard; do \
+	for name in spreading splits scaling allocation features overheads endurance dashboard; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

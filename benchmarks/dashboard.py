@@ -16,7 +16,7 @@ from pathlib import Path
 
 import duto
 from duto.brokers import open_broker
-from duto.model.records import Claim, Death, Lease, Round, Settlement
+from duto.model.records import Claim, Death, Lease, Round, Settlement, deliveries
 
 WAITING, DEAD = 1_000_000, 100_000
 POLL_SECONDS = 1.0
@@ -49,7 +49,7 @@ def fill(url: str, waiting: int, dead: int) -> tuple[str, str]:
                 claims=[Claim("a", 5000)],
                 last=is_last,
             )
-            claimed = store.exchange(round).claimed.get("a", [])
+            claimed = deliveries(store.exchange(round).claimed.get("a", []))
             if is_last:
                 break
     first_id = pipe.send("x" * 100)

@@ -5,12 +5,14 @@ import time
 import psutil
 import psycopg
 
+from benchmarks.options import STORES, parse
 from benchmarks.rig import TRIVIAL, Rig, medians, server
 from duto.model.envelope import MIB
 from tests.proxy import Proxy
 
 
-def long_snapshot(count=200_000):
+def long_snapshot(options):
+    count = options.scaled(200_000)
     with server("postgres") as postgres, Rig(TRIVIAL, postgres.new_url(), sink=True) as rig:
 
         def rate():
@@ -22,12 +24,12 @@ def long_snapshot(count=200_000):
             runner.stop()
             return count / seconds
 
-        [usual] = medians(rate)
+        [usual] = medians(rate, runs=options.runs)
         with psycopg.connect(postgres.url()) as reader:
             reader.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
             reader.execute("SELECT count(*) FROM pg_class")
             held = rate()
-        [afterwards] = medians(rate)
+        [afterwards] = medians(rate, runs=options.runs)
         print(
             f"PostgreSQL with a snapshot held while {count:,} messages pass: {held / usual:.0%} "
             f"of the usual speed; afterwards {afterwards / usual:.0%}"
@@ -45,7 +47,7 @@ def store_bytes(kind, broker, rig):
         return client.info("memory")["used_memory"]
 
 
-def levelling_off(kind, waves=100, wave=10_000):
+def levelling_off(kind, waves, wave=10_000):
     """Each wave of messages comes with a killed worker and, on a server, a cut connection."""
     with server(kind) as broker, Proxy(getattr(broker, "port", 0)) as proxy:
         url = None if kind == "sqlite" else broker.new_url()
@@ -67,9 +69,12 @@ def levelling_off(kind, waves=100, wave=10_000):
 
 
 def main():
-    long_snapshot()
-    for kind in ("sqlite", "postgres", "redis"):
-        levelling_off(kind)
+    options = parse(__doc__, ("snapshot", "waves"), STORES)
+    if "snapshot" in options.cases and "postgres" in options.stores:
+        long_snapshot(options)
+    if "waves" in options.cases:
+        for kind in options.stores:
+            levelling_off(kind, waves=4 * options.scaled(25))
 
 
 if __name__ == "__main__":

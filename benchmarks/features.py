@@ -2,41 +2,54 @@
 
 import time
 from functools import partial
-from itertools import repeat
 
 import duto
+from benchmarks.options import STORES, parse
 from benchmarks.rig import BODY, Rig, medians, server, throughput
 
 MILLION = 1_000_000
 
 
-def unused_features():
+def unused_features(options):
+    run = partial(throughput, options.scaled(200_000))
     plain, beside, unrecorded = medians(
-        throughput, partial(throughput, join=True), partial(throughput, no_history=True)
+        run, partial(run, join=True), partial(run, no_history=True), runs=options.runs
     )
     print(f"Three trivial filters: {plain:,.0f}/s")
     print(f"  beside idle join, ordered, rate and capacity: {beside / plain:.0%}")
     print(f"  as a share of the same with no history: {plain / unrecorded:.0%}")
 
 
-def claiming_past(name, obstacles, **options):
+def claiming_past(name, obstacles, options, **settings):
     """Free messages pass one filter, in a pipe with those obstacles and in one without."""
-    with Rig([{}], options=options) as clear, Rig([{}], options=options) as crowded:
+    count = options.scaled(300_000)
+    with Rig([{}], options=settings) as clear, Rig([{}], options=settings) as crowded:
         crowded.send("p0", obstacles)
 
         def rate(rig):
             before = rig.passed()[-1]
-            rig.load(100_000)
+            rig.load(count)
             runner = rig.run()
-            seconds = rig.time_to_pass(before + 100_000)
+            seconds = rig.time_to_pass(before + count)
             runner.stop()
-            return 100_000 / seconds
+            return count / seconds
 
-        without, within = medians(partial(rate, clear), partial(rate, crowded))
-    print(f"Claiming past a million {name}: {within / without:.0%} of the speed with none")
+        without, within = medians(partial(rate, clear), partial(rate, crowded), runs=options.runs)
+    print(f"Claiming past {len(obstacles):,} {name}: {within / without:.0%} of the speed with none")
 
 
-def join_size():
+def past_delayed(options):
+    claiming_past("delayed", [duto.Message(BODY, delay=3600)] * options.scaled(MILLION), options)
+
+
+def past_a_busy_key(options):
+    # The key's first message is delayed, so the key stays busy.
+    held = [duto.Message(BODY, key="busy")] * (options.scaled(MILLION) - 1)
+    busy = [duto.Message(BODY, key="busy", delay=3600), *held]
+    claiming_past("of one busy key", busy, options, ordered=True)
+
+
+def join_size(options):
     with Rig([], join=True) as rig:
         rig.run()
 
@@ -47,7 +60,7 @@ def join_size():
                 assert next(messages).body == parts
                 return time.monotonic() - began
 
-        small, large = medians(partial(seconds, 1000), partial(seconds, 10_000))
+        small, large = medians(partial(seconds, 1000), partial(seconds, 10_000), runs=options.runs)
     print(f"A group of 10,000 parts takes {large / small:.1f} times as long as one of 1,000")
 
 
@@ -65,15 +78,24 @@ def four_runners(kind):
     print(f"Four runners on {kind}: {rates[1] / rates[0]:.2f} times one; explain sees {seen} of 8")
 
 
-def main():
-    unused_features()
-    claiming_past("delayed", repeat(duto.Message(BODY, delay=3600), MILLION))
-    # The key's first message is delayed, so the key stays busy.
-    busy = [duto.Message(BODY, key="busy", delay=3600), *[duto.Message(BODY, key="busy")] * MILLION]
-    claiming_past("behind one key", busy, ordered=True)
-    join_size()
-    for kind in ("postgres", "redis"):
+def runners(options):
+    for kind in options.stores:
         four_runners(kind)
+
+
+CASES = {
+    "unused": unused_features,
+    "delayed": past_delayed,
+    "busy-key": past_a_busy_key,
+    "join": join_size,
+    "runners": runners,
+}
+
+
+def main():
+    options = parse(__doc__, CASES, STORES)
+    for name in options.cases:
+        CASES[name](options)
 
 
 if __name__ == "__main__":

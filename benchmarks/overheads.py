@@ -1,4 +1,7 @@
-"""What Duto itself takes: CPU, memory and start-up time."""
+"""What Duto itself takes: CPU, memory and start-up time.
+
+--store bears on the idle runner, and on the backlog, which otherwise is on SQLite.
+"""
 
 import multiprocessing
 import os
@@ -11,21 +14,23 @@ from functools import partial
 import psutil
 
 import duto
+from benchmarks import usage
+from benchmarks.options import STORES, parse
 from benchmarks.rig import TRIVIAL, Rig, medians, server
 from duto.model.envelope import MIB
 
 CORES = len(os.sched_getaffinity(0))
 
 
-def idle(kind):
+def idle(kind, seconds):
     with server(kind) as broker, Rig(TRIVIAL, broker.new_url()) as rig:
         runner = rig.run()
-        time.sleep(10)
+        time.sleep(seconds)
         processes = [psutil.Process(runner.pid), *runner.descendants()]
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
-        time.sleep(10)
+        time.sleep(seconds)
         used = sum(sum(process.cpu_times()[:2]) for process in processes) - before
-    print(f"An idle runner on {kind}, with its workers: {used / 10:.1%} of a core")
+    print(f"An idle runner on {kind}, with its workers: {used / seconds:.1%} of a core")
 
 
 def burn(_):
@@ -34,47 +39,57 @@ def burn(_):
         pass
 
 
-def against_a_pool(count=3000):
+def against_a_pool(options):
+    count = options.scaled(500 * CORES)
+
     def pool():
         with multiprocessing.Pool(CORES) as workers:
             began = time.monotonic()
             workers.map(burn, range(count))
             return time.monotonic() - began
 
-    def pipeline(**options):
-        with Rig([{"cpu": 0.01}], options=options) as rig:
+    def pipeline(**settings):
+        with Rig([{"cpu": 0.01}], options=settings) as rig:
             rig.load(count)
             rig.run()
             return rig.time_to_pass(count)
 
-    pooled, fixed, automatic = medians(pool, partial(pipeline, workers=CORES), pipeline)
+    pooled, fixed, automatic = medians(
+        pool, partial(pipeline, workers=CORES), pipeline, runs=options.runs
+    )
     print(
-        f"Calls of 10 ms of CPU, as a share of multiprocessing.Pool: {pooled / fixed:.0%} with "
-        f"workers={CORES}, {pooled / automatic:.0%} starting from one worker"
+        f"{count:,} calls of 10 ms of CPU, against multiprocessing.Pool: {pooled / fixed:.1%} "
+        f"with workers={CORES}, {pooled / automatic:.1%} starting from one worker"
     )
 
 
 def pace_and_peak(rig, count):
     """Messages a second, and the runner's largest resident size in MiB."""
-    runner, sizes = psutil.Process(rig.run().pid), []
-    seconds = rig.time_to_pass(count, lambda: sizes.append(runner.memory_info().rss))
-    return count / seconds, max(sizes) / MIB
+    runner = psutil.Process(rig.run().pid)
+    return count / rig.time_to_pass(count), usage.peak_mib([runner])
 
 
-def backlogs():
-    results = []
-    for count in (200_000, 2_000_000):
-        with Rig(TRIVIAL) as rig:
+def backlogs(options):
+    counts = options.scaled(200_000), options.scaled(2_000_000)
+
+    def run(kind, count, peaks):
+        with server(kind) as broker, Rig(TRIVIAL, broker.new_url()) as rig:
             rig.load(count)
-            results.append(pace_and_peak(rig, count))
-    (small, small_peak), (large, large_peak) = results
-    print(
-        f"A backlog of 2,000,000 passes at {large / small:.0%} of the speed of 200,000; "
-        f"the runner peaks at {large_peak:.0f} and {small_peak:.0f} MiB"
-    )
+            pace, peak = pace_and_peak(rig, count)
+        peaks[count] = max(peak, peaks.get(count, 0))
+        return pace
+
+    for kind in options.store or ["sqlite"]:
+        peaks = {}
+        small, large = medians(*(partial(run, kind, n, peaks) for n in counts), runs=options.runs)
+        print(
+            f"On {kind}, a backlog of {counts[1]:,} passes at {large:,.0f} a second, "
+            f"{large / small:.0%} of the speed of {counts[0]:,}; "
+            f"the runner peaks at {peaks[counts[1]]:.0f} and {peaks[counts[0]]:.0f} MiB"
+        )
 
 
-def large_bodies():
+def large_bodies(_):
     for megabytes in (1, 20):
         with Rig(TRIVIAL, blobs="blobs", sink=True) as rig:
             app = duto.Pipeline(url=rig.url, blobs=rig.folder / "blobs")
@@ -83,7 +98,8 @@ def large_bodies():
         print(f"Twenty blobs of {megabytes} MiB: the runner peaks at {peak:.0f} MiB")
 
 
-def commands(rows=500_000):
+def commands(options):
+    rows = options.scaled(500_000)
     with Rig([]) as rig:
 
         def seconds(*arguments):
@@ -97,17 +113,28 @@ def commands(rows=500_000):
             print(f"duto {' '.join(arguments)}: {median:.2f} s")
         table = rig.folder / "rows.csv"
         table.write_text("id,buyer,pages\n" + "".join(f"{n},Ann Lee,1-20\n" for n in range(rows)))
-        [median] = medians(partial(seconds, "send", "p", "--file", str(table)))
+        [median] = medians(partial(seconds, "send", "p", "--file", str(table)), runs=options.runs)
         print(f"duto send --file: {rows / median:,.0f} rows a second")
 
 
+def idle_runners(options):
+    for kind in options.stores:
+        idle(kind, 10 * options.scale)
+
+
+CASES = {
+    "commands": commands,
+    "idle": idle_runners,
+    "pool": against_a_pool,
+    "backlog": backlogs,
+    "blobs": large_bodies,
+}
+
+
 def main():
-    commands()
-    for kind in ("sqlite", "postgres", "redis"):
-        idle(kind)
-    against_a_pool()
-    backlogs()
-    large_bodies()
+    options = parse(__doc__, CASES, STORES)
+    for name in options.cases:
+        CASES[name](options)
 
 
 if __name__ == "__main__":

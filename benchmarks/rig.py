@@ -10,12 +10,13 @@ from itertools import repeat
 from pathlib import Path
 
 from duto.brokers import open_broker
-from tests.project import Project, eventually
+from duto.model import history
+from duto.model.records import Tally
+from tests.project import Project
 from tests.servers import server_classes
 
 BODY = "x" * 100
 TRIVIAL = [{}, {}, {}]
-RUNS = 3
 
 
 @contextmanager
@@ -48,7 +49,9 @@ class Rig(Project):
 
     def run(self, *options):
         runner = self.start(*options)
-        eventually(lambda: "Running" in runner.log)
+        while "Running" not in runner.log:
+            assert runner.poll() is None, runner.log
+            time.sleep(0.005)  # Clocks start from here.
         return runner
 
     def passed(self):
@@ -67,10 +70,12 @@ class Rig(Project):
         gains = [now - then for now, then in zip(self.passed(), before, strict=True)]
         return min(gains) / (time.monotonic() - began)
 
-    def time_to_pass(self, count, watch=lambda: None):
-        began = time.monotonic()
-        while self.passed()[-1] < count:
-            watch()
+    def time_to_pass(self, count, pipe=None):
+        """Until the filter of that pipe, by default the last stage, has made that many calls."""
+        began, pipe = time.monotonic(), pipe or f"p{len(self.stages) - 1}"
+        while self.broker.tallies().get(pipe, Tally()).processed < count:
+            last = self._commands[-1]
+            assert last.poll() in (None, 0), last.log
             time.sleep(0.02)
         return time.monotonic() - began
 
@@ -78,14 +83,16 @@ class Rig(Project):
         return json.loads(self.duto("explain", "--json", *options).stdout)
 
 
-def medians(*measures):
-    """Each measure's median over `RUNS`, taken in turns so that drift falls on all alike."""
-    rounds = [[measure() for measure in measures] for _ in range(RUNS)]
+def medians(*measures, runs=3):
+    """Each measure's median over the runs, taken in turns so that drift falls on all alike."""
+    rounds = [[measure() for measure in measures] for _ in range(runs)]
     return [statistics.median(values) for values in zip(*rounds, strict=True)]
 
 
-def throughput(count=100_000, **shape):
+def throughput(count, **shape):
     with Rig(TRIVIAL, **shape) as rig:
         rig.load(count)
         rig.run()
-        return count / rig.time_to_pass(count)
+        rate = count / rig.time_to_pass(count)
+        assert any(rig.broker.journal(history.JOURNAL)) != shape.get("no_history", False)
+        return rate

@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import PackageNotFoundError, version
+import tomllib
 from itertools import groupby
 from pathlib import Path
 
@@ -30,6 +30,7 @@ def parse():
     add("--latency", action="store_true", help="time one message through idle filters")
     add("--tune", action="store_true", help="try each peer's other settings too")
     add("--scale", type=float, default=1, help="multiply the number of messages")
+    add("--oban-python", metavar="PROGRAM", help="another Python, which has Oban and psutil")
     add("--json", type=Path, metavar="FILE")
     add("--chart", type=Path, metavar="FILE.svg")
     options = parser.parse_args()
@@ -40,6 +41,12 @@ def parse():
         if entry.broker in (options.broker or field.BROKERS)
         and entry.name.lower() in (options.only or names)
     ]
+    others = [entry for entry in options.entries if entry.name != "Oban"]
+    if others != options.entries and sys.version_info < (3, 12) and not options.oban_python:
+        print(
+            "Oban is left out: it needs Python 3.12. Name one with --oban-python.", file=sys.stderr
+        )
+        options.entries = others
     if not options.entries:
         parser.error("no contender fits these options")
     if options.runs < 1 or options.scale <= 0:
@@ -47,11 +54,27 @@ def parse():
     return options
 
 
-def run_once(measure, result, url):
+def interpreter_of(name, options):
+    return (name == "Oban" and options.oban_python) or sys.executable
+
+
+def version_of(name, options):
+    if name == "Duto":  # It may be on $PYTHONPATH without being installed.
+        return tomllib.loads(Path("pyproject.toml").read_text())["project"]["version"]
+    code = f"from importlib.metadata import version; print(version({name!r}))"
+    asked = subprocess.run([interpreter_of(name, options), "-c", code], capture_output=True)
+    if asked.returncode:
+        sys.exit(f"{name} is not installed. Run: pip install -r benchmarks/requirements.txt")
+    return asked.stdout.decode().strip()
+
+
+def run_once(options, result, url):
+    measure = options.measure
     arguments = [measure, result["name"].lower(), json.dumps(result["setting"]), result["messages"]]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         with python(
             ["-m", "benchmarks.peers.method", *map(str, arguments)],
+            interpreter_of(result["name"], options),
             env={**os.environ, "BENCH_URL": url, "BENCH_FOLDER": folder},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -69,7 +92,7 @@ def compare(broker, results, options):
         # In rounds, so that a slow spell of the machine falls on everyone.
         for _ in range(options.runs):
             for result in results:
-                result["runs"].append(run_once(options.measure, result, empty_url(broker, server)))
+                result["runs"].append(run_once(options, result, empty_url(broker, server)))
     ours = None
     for result in results:
         median = result["median"] = statistics.median(result["runs"])
@@ -90,7 +113,7 @@ def main():
         {
             "broker": entry.broker,
             "name": entry.name,
-            "version": version(entry.name),
+            "version": version_of(entry.name, options),
             "messages": max(1, round(entry.messages * options.scale)),
             "setting": setting,
             "runs": [],
@@ -112,8 +135,6 @@ def main():
 if __name__ == "__main__":
     try:
         main()
-    except PackageNotFoundError as error:
-        sys.exit(f"{error.name} is not installed. Run: pip install -r benchmarks/requirements.txt")
     except MissingBinary as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

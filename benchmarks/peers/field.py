@@ -10,7 +10,7 @@ class Entry:
     broker: str
     name: str
     messages: int
-    """For throughput, about four seconds' worth on two cores."""
+    """For throughput, about three seconds' worth on two cores."""
     settings: tuple[dict, ...] = ({},)
     """Arguments of the contender's `commands`. The first is used; `--tune` tries them all."""
 
@@ -21,6 +21,7 @@ def _each(names, *rows):
 
 _HUEY = _each("workers kind", (1, "thread"), (2, "thread"), (2, "process"), (4, "process"))
 _PGQUEUER = _each("processes batch pool", (1, 100, 4), (2, 100, 4), (2, 10, 4), (2, 100, 10))
+_OBAN = _each("processes limit pool", (2, 100, 10), (1, 100, 10), (2, 20, 4), (2, 500, 20))
 _FASTSTREAM = _each("processes batch", (2, 2000), (2, 500), (1, 500), (2, 100), (3, 500))
 _CELERY = _each(
     "processes pool slots", (6, "solo", 1), (2, "threads", 4), (1, "prefork", 8), (2, "solo", 1)
@@ -28,16 +29,17 @@ _CELERY = _each(
 _DRAMATIQ = _each("processes threads", (2, 16), (2, 8), (2, 2), (4, 4))
 
 THROUGHPUT = [
-    Entry("sqlite", "Duto", 80_000),
-    Entry("sqlite", "Huey", 2_000, _HUEY),
-    Entry("postgres", "Duto", 32_000),
-    Entry("postgres", "PgQueuer", 1_600, _PGQUEUER),
-    Entry("redis", "Duto", 42_000),
+    Entry("sqlite", "Duto", 200_000),
+    Entry("sqlite", "Huey", 1_600, _HUEY),
+    Entry("postgres", "Duto", 90_000),
+    Entry("postgres", "PgQueuer", 1_200, _PGQUEUER),
+    Entry("postgres", "Oban", 1_200, _OBAN),
+    Entry("redis", "Duto", 110_000),
     Entry("redis", "FastStream", 28_000, _FASTSTREAM),
-    Entry("redis", "Celery", 800, _CELERY),
+    Entry("redis", "Celery", 650, _CELERY),
     Entry("redis", "Dramatiq", 2_400, _DRAMATIQ),
-    Entry("rabbitmq", "Duto", 11_000),
-    Entry("rabbitmq", "Dramatiq", 3_600, _DRAMATIQ),
+    Entry("rabbitmq", "Duto", 10_000),
+    Entry("rabbitmq", "Dramatiq", 2_600, _DRAMATIQ),
 ]
 
 LATENCY = [

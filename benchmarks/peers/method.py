@@ -28,9 +28,9 @@ def throughput(contender, setting, count):
     """Messages a second."""
     texts = workload.inputs(count)
     contender.load(texts)
-    with _workers(contender, setting) as wait_until:
-        wait_until(lambda: workload.marks("ending"))
-        wait_until(lambda: contender.count() >= count)
+    with _workers(contender, setting) as workers:
+        wait_until(lambda: workload.marks("ending"), workers)
+        wait_until(lambda: contender.count() >= count, workers)
         ended = time.monotonic()
     _verify(texts, contender.outputs())
     return count / (ended - min(workload.marks("started")))
@@ -41,8 +41,8 @@ def latency(contender, setting, count):
     texts = workload.inputs(1 + WARM_UP + count)
     outputs, times = [], []
     contender.load(texts[:1])
-    with _workers(contender, setting) as wait_until, closing(contender.arrivals()) as arrivals:
-        wait_until(contender.count)
+    with _workers(contender, setting) as workers, closing(contender.arrivals()) as arrivals:
+        wait_until(contender.count, workers)
         outputs.append(next(arrivals))
         for text in texts[1:]:
             # Uneven, so that the sends cannot fall in step with anyone's polling.
@@ -55,21 +55,21 @@ def latency(contender, setting, count):
     return 1000 * statistics.median(times[WARM_UP:])
 
 
+def wait_until(condition, workers, pause=0.01):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        if any(worker.poll() is not None for worker in workers):
+            sys.exit("A worker ended early.")
+        if time.monotonic() > deadline:
+            sys.exit(f"The outputs did not arrive in {PATIENCE} s.")
+        time.sleep(pause)
+
+
 @contextmanager
 def _workers(contender, setting):
-    def wait_until(condition):
-        deadline = time.monotonic() + PATIENCE
-        while not condition():
-            if any(worker.poll() is not None for worker in workers):
-                sys.exit("A worker ended early.")
-            if time.monotonic() > deadline:
-                sys.exit(f"The outputs did not arrive in {PATIENCE} s.")
-            time.sleep(0.01)
-
     with ExitStack() as stack:
         commands = contender.commands(**setting)
-        workers = [stack.enter_context(python(c.split(), stdout=sys.stderr)) for c in commands]
-        yield wait_until
+        yield [stack.enter_context(python(c.split(), stdout=sys.stderr)) for c in commands]
 
 
 def _verify(texts, outputs):

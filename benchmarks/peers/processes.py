@@ -8,8 +8,8 @@ import psutil
 
 
 @contextmanager
-def python(arguments, **options):
-    with subprocess.Popen([sys.executable, *arguments], **options) as process:
+def python(arguments, interpreter=sys.executable, **options):
+    with subprocess.Popen([interpreter, *arguments], **options) as process:
         try:
             yield process
         finally:

@@ -1,4 +1,4 @@
-"""Duto, under `duto run` with every setting at its default."""
+"""Duto, under `duto run` with every setting at its default. The last release runs this too."""
 
 import os
 
@@ -6,7 +6,6 @@ import duto
 from benchmarks.peers.workload import HOPS
 from duto.brokers import open_broker
 from duto.brokers.interface import Store
-from duto.model.records import Tally
 
 app = duto.Pipeline(url=os.environ["BENCH_URL"])
 for function, source, target in HOPS:
@@ -24,7 +23,8 @@ def commands():
 def count():
     """Not by `app.status()`, which counts every pipe, and would take a core from the run."""
     if isinstance(broker, Store):
-        return broker.tallies().get(HOPS[-1][1], Tally()).processed
+        tally = broker.tallies().get(HOPS[-1][1])
+        return tally.processed if tally else 0
     return broker.depths(["done"])["done"].ready
 
 
