@@ -15,7 +15,7 @@ from duto.dashboard import pacing
 from duto.dashboard.source import Source
 from duto.errors import BrokerUnavailable
 from duto.model.envelope import MIB, pack
-from duto.model.records import Claim, Death, Entry, Lease, Round, Settlement
+from duto.model.records import Claim, Death, Entry, Lease, Round, Settlement, deliveries
 
 
 def test_viewers_share_an_answer_until_a_change(monkeypatch):
@@ -95,7 +95,7 @@ def test_dead_letters_are_read_and_settled_by_group_on_any_broker(anywhere):
             reply = broker.exchange(
                 Round(lease=lease, number=next(rounds), claims=[Claim("in", 3)])
             )
-            claimed += reply.claimed.get("in", [])
+            claimed += deliveries(reply.claimed.get("in", []))
         errors = ["bad 1", "bad 2", "odd"]
         deaths = Settlement(dead=list(map(Death, claimed, errors)))
         broker.exchange(Round(lease=lease, number=next(rounds), settled={"in": deaths}, last=True))

@@ -198,11 +198,11 @@ class Request:
         for bundle in settlement.done_bundles:
             for group in bundle.groups or ():
                 self._touch_group(*group)
-        kept: list[PutBack | Death] = [*settlement.put_back, *settlement.dead]
-        marks = {int(each.delivery.receipt): _marks(each) for each in kept}
+        put_back = {int(each.delivery.receipt): _marks(each) for each in settlement.put_back}
+        dead = {int(each.delivery.receipt): _marks(each) for each in settlement.dead}
         if not self._has_bundles:
-            # Format 1 reads these two maps as one.
-            return {"done": ranges_of(settlement.done), "put_back": marks, "dead": {}}
+            return {"done": ranges_of(settlement.done), "put_back": put_back, "dead": dead}
+        marks = put_back | dead
         return {
             "done": _edges([*settlement.done, *settlement.done_bundles]),
             "returned": _edges(settlement.returned_bundles),
