@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 MAX_SECONDS = 10 * 365 * 24 * 3600
 """The longest that any delay or timeout may be."""
@@ -46,11 +47,29 @@ class LeaseLost(BrokerError):
 
 
 class Conflict(BrokerError):
-    """These named values were not at the versions expected, so nothing was committed."""
+    """These jobs had ended, or these named values had changed, so nothing was committed."""
 
     def __init__(self, names: list[str]) -> None:
         super().__init__(f"Another client changed {', '.join(names)} first.")
         self.names = names
+
+
+class JobFailed(DutoError):
+    """A job gave no result. Its `state` is "failed" or "cancelled", and `error` says why."""
+
+    def __init__(self, id: str, state: str, error: str) -> None:
+        super().__init__(id, state, error)
+        self.id = id
+        self.state = state
+        self.error = error
+
+    def __str__(self) -> str:
+        what = "was cancelled." if self.state == "cancelled" else f"failed: {self.error}"
+        return f"Job {self.id} {what}"
+
+
+class JobTimeout(DutoError, TimeoutError):
+    """A job had not ended when the wait for it did. It goes on."""
 
 
 class Reject(Exception):
@@ -60,7 +79,8 @@ class Reject(Exception):
 class Defer(Exception):
     """Raise in a filter to try its message again after `seconds`, with no attempt spent."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float | timedelta) -> None:
+        seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
         if not isinstance(seconds, int | float) or not 0 <= seconds <= MAX_SECONDS:
             raise UsageError(f"Defer takes a number of seconds, up to ten years, not {seconds!r}.")
         super().__init__(seconds)

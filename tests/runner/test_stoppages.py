@@ -15,8 +15,8 @@ import duto.worker.hop
 MIB = 2**20
 duto.brokers.stores.postgres.requests.MAX_COMMIT_BYTES = 40 * MIB
 duto.brokers.stores.postgres.schema._CONSTANTS["group_bytes"] = 9 * MIB
-duto.worker.hop.MAX_OUTPUT_BYTES = 5 * MIB
-duto.worker.hop.MAX_SETTINGS_BYTES = MIB
+duto.worker.outputs.MAX_OUTPUT_BYTES = 5 * MIB
+duto.worker.outputs.MAX_SETTINGS_BYTES = MIB
 """
 
 

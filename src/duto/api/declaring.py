@@ -10,26 +10,27 @@ import msgspec
 from duto.codecs import FORMATS, BodyTypes
 from duto.errors import UsageError
 from duto.loading.signatures import Signature, is_async
-from duto.model.checks import check_number, check_pipe_name, check_whole
+from duto.model.checks import Seconds, check_number, check_pipe_name, check_whole, in_seconds
 from duto.model.plan import MAX_WORKERS, BodyPlan, FilterSpec, PipeOptions
 from duto.model.text import did_you_mean, listed
 from duto.model.topology import Topology
 
 MAX_CONCURRENCY = 10_000
 MAX_BATCH = 100_000
+_SPANS = ("backoff", "timeout", "batch_wait")
 
 
 class FilterOptions(TypedDict, total=False):
     to: str | Sequence[str] | None
     name: str | None
     attempts: int
-    backoff: float
-    timeout: float | None
+    backoff: Seconds
+    timeout: Seconds | None
     workers: int | tuple[int, int] | None
     max_calls: int | None
     concurrency: int
     batch: int | None
-    batch_wait: float
+    batch_wait: Seconds
     rate: float | None
     ordered: bool
 
@@ -43,9 +44,13 @@ class Declarations:
         self.pipes: dict[str, PipeOptions] = {}
         """Every pipe that has options, or that a filter reads or writes."""
         self.types = BodyTypes()
+        self.from_cells: set[str] = set()
+        """The names of the filters that were declared in a notebook or at the prompt."""
         self._read_typed: dict[str, bool | None] = {}
 
-    def add_filter(self, pipe: str, of: str | None, code: Any, options: FilterOptions) -> None:
+    def add_filter(
+        self, pipe: str, of: str | None, code: Any, options: FilterOptions, *, in_cell: bool
+    ) -> None:
         name = options.get("name") or getattr(code, "__name__", None)
         if not isinstance(name, str) or not name.isprintable():
             raise UsageError(f'The filter on {pipe!r} needs a name. Give it name="...".')
@@ -53,6 +58,10 @@ class Declarations:
             spec = _spec(name, pipe, of, code, options)
         except UsageError as error:
             raise UsageError(f"Filter {name!r}: {error}") from None
+        if in_cell:  # Running a cell again replaces its filter.
+            for old in [s for s in self.filters.values() if pipe == s.pipe or name == s.name]:
+                del self.filters[old.pipe], self.code[old.name]
+            self.from_cells.add(name)
         if pipe in self.filters:
             raise UsageError(
                 f"Pipe {pipe!r} has two filters, {self.filters[pipe].name!r} and {name!r}, but is "
@@ -65,7 +74,7 @@ class Declarations:
         for touched in (pipe, *spec.to):
             self.pipes.setdefault(touched, PipeOptions())
 
-    def add_pipe(self, name: str, options: PipeOptions) -> None:
+    def add_pipe(self, name: str, options: PipeOptions, *, in_cell: bool) -> None:
         if options.capacity is not None:
             check_whole("capacity", options.capacity, 1, 10**12)
         if options.format is not None and options.format not in FORMATS:
@@ -73,6 +82,8 @@ class Declarations:
         if not isinstance(options.url, str | None):
             raise UsageError(f"The url of pipe {name!r} must be text.")
         merged = msgspec.to_builtins(self.pipes.get(name, PipeOptions()))
+        if in_cell:
+            merged |= msgspec.to_builtins(options)
         for option, value in msgspec.to_builtins(options).items():
             if merged.setdefault(option, value) != value:
                 raise UsageError(
@@ -116,6 +127,7 @@ def _spec(name: str, pipe: str, of: str | None, code: Any, options: FilterOption
             hint = did_you_mean(option, known) or f" The options are {', '.join(known)}."
             raise UsageError(f"there is no option {option!r}.{hint}")
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+    given |= {key: in_seconds(given[key]) for key in given.keys() & _SPANS}
     if "workers" in given:
         given["least_workers"], given["most_workers"] = _workers(given.pop("workers"))
     given |= {"name": name, "to": _outputs(given.get("to", ()))}

@@ -1,17 +1,19 @@
 """A pipe, as a program outside the pipeline holds it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic
 
-from duto.api.receiving import receiving, without_unreadable
-from duto.api.sending import Sender
-from duto.codecs import BodyError, decode
-from duto.control.locator import Location, Locator
+from duto.api.dead import DeadLetter, read_dead
+from duto.api.job import Job
+from duto.api.receiving import body_reader, receiving, without_unreadable
+from duto.api.sending import Sender, Submitter
+from duto.control import actions
+from duto.control.locator import Locator
 from duto.errors import UsageError
-from duto.model.checks import check_number, check_whole
-from duto.model.envelope import Envelope
+from duto.model.checks import Seconds, check_number, check_whole, in_seconds
+from duto.model.jobs import DEFAULT_KEEP_SECONDS
 from duto.model.message import Message, delivered
 from duto.model.records import Delivery
 from duto.system import clock
@@ -43,11 +45,11 @@ class Pipe(Generic[T]):
         *,
         key: str | None = None,
         priority: int | None = None,
-        delay: float | None = None,
-        ttl: float | None = None,
+        delay: Seconds | None = None,
+        ttl: Seconds | None = None,
         dedupe: str | None = None,
         headers: Mapping[str, str] | None = None,
-        timeout: float | None = None,
+        timeout: Seconds | None = None,
         connection: object = None,
     ) -> str:
         """Store one message durably, and return its id.
@@ -56,10 +58,7 @@ class Pipe(Generic[T]):
         `connection`, the message is part of that connection's transaction.
         """
         settings = _settings(key, priority, delay, ttl, dedupe, headers)
-        sender = Sender(self._locator, self.name, timeout, connection)
-        with spans.sending(self.name, sender):
-            sender.store([sender.prepare(body, settings)])
-        return sender.last_id
+        return self._send(Sender(self._locator, self.name, timeout, connection), body, settings)
 
     async def asend(
         self,
@@ -67,28 +66,72 @@ class Pipe(Generic[T]):
         *,
         key: str | None = None,
         priority: int | None = None,
-        delay: float | None = None,
-        ttl: float | None = None,
+        delay: Seconds | None = None,
+        ttl: Seconds | None = None,
         dedupe: str | None = None,
         headers: Mapping[str, str] | None = None,
-        timeout: float | None = None,
+        timeout: Seconds | None = None,
     ) -> str:
         """As `send`, without blocking the event loop."""
         import asyncio  # Slow to import, and most programs never need it.
 
         settings = _settings(key, priority, delay, ttl, dedupe, headers)
         sender = await asyncio.to_thread(Sender, self._locator, self.name, timeout)
-        with spans.sending(self.name, sender):
-            unsent = [sender.prepare(body, settings)]
-            while unsent:
-                await asyncio.sleep(await asyncio.to_thread(sender.offer, unsent))
-        return sender.last_id
+        return await self._asend(sender, body, settings)
+
+    def submit(
+        self,
+        body: T | Message[T],
+        *,
+        reply: str | None = None,
+        keep: Seconds = DEFAULT_KEEP_SECONDS,
+        key: str | None = None,
+        priority: int | None = None,
+        delay: Seconds | None = None,
+        ttl: Seconds | None = None,
+        dedupe: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: Seconds | None = None,
+        connection: object = None,
+    ) -> Job:
+        """As `send`, and keep the outcome for `keep` seconds after the job's end.
+
+        What the job sends to the pipe `reply` goes to the job instead, as its result.
+        """
+        settings = _settings(key, priority, delay, ttl, dedupe, headers)
+        submitter = Submitter(self._locator, self.name, reply, keep, timeout, connection)
+        self._send(submitter, body, settings)
+        return submitter.last_job()
+
+    async def asubmit(
+        self,
+        body: T | Message[T],
+        *,
+        reply: str | None = None,
+        keep: Seconds = DEFAULT_KEEP_SECONDS,
+        key: str | None = None,
+        priority: int | None = None,
+        delay: Seconds | None = None,
+        ttl: Seconds | None = None,
+        dedupe: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: Seconds | None = None,
+    ) -> Job:
+        """As `submit`, without blocking the event loop."""
+        import asyncio
+
+        settings = _settings(key, priority, delay, ttl, dedupe, headers)
+        submitter = await asyncio.to_thread(
+            Submitter, self._locator, self.name, reply, keep, timeout
+        )
+        await self._asend(submitter, body, settings)
+        return await asyncio.to_thread(submitter.last_job)
 
     def send_many(
         self,
         messages: Iterable[T | Message[T]],
         *,
-        timeout: float | None = None,
+        timeout: Seconds | None = None,
         connection: object = None,
     ) -> int:
         """Store bodies or `Message`s in chunks, and return how many. An error has it as `sent`."""
@@ -104,16 +147,16 @@ class Pipe(Generic[T]):
         return sender.sent
 
     @contextmanager
-    def receive(self, *, limit: int = 100, wait: float = 0.0) -> Iterator[Iterator[Message[T]]]:
+    def receive(self, *, limit: int = 100, wait: Seconds = 0.0) -> Iterator[Iterator[Message[T]]]:
         """Yield up to `limit` messages as they arrive, for up to `wait` seconds in all.
 
         A clean exit removes those iterated and puts back the rest. An exception puts back all.
         A message whose body is gone, or does not fit the pipe's type, becomes a dead letter.
         """
         check_whole("limit", limit)
-        check_number("wait", wait, zero=True)
+        check_number("wait", wait := in_seconds(wait), zero=True)
         location = self._locator.locate(self.name)
-        read = self._reader(location)
+        read = body_reader(self._locator, location)
         until = clock.now() + wait
         iterated: list[Delivery] = []
 
@@ -132,30 +175,57 @@ class Pipe(Generic[T]):
         check_whole("limit", limit)
         location = self._locator.locate(self.name)
         envelopes = location.call(lambda broker: list(islice(broker.peek(self.name), limit)))
-        readable = without_unreadable(envelopes, self._reader(location))
+        readable = without_unreadable(envelopes, body_reader(self._locator, location))
         return [delivered(envelope, body) for envelope, body in readable]
 
-    def _reader(self, location: Location) -> Callable[[Envelope], Any]:
-        format = location.options.format
-        decoder = self._locator.types.decoder(self.name, format)
+    def dead(self) -> Iterator[DeadLetter]:
+        """Its dead letters, read as they are iterated."""
+        return read_dead(self._locator, self._locator.locate(self.name))
 
-        def read(envelope: Envelope) -> Any:
-            body = location.with_body(envelope).body
-            try:
-                return decoder(body, envelope.content_type, envelope.hint)
-            except BodyError:
-                if decoder.annotation is not Any:
-                    raise
-                return decode(body, envelope.content_type, format, envelope.hint)
+    def retry_dead(self, ids: Iterable[str] | None = None, *, all: bool = False) -> int:
+        """Put those dead letters back, or all, with fresh attempts. Returns how many."""
+        return actions.retry_dead(self._locator.locate(self.name), _chosen(ids, all))
 
-        return read
+    def delete_dead(self, ids: Iterable[str] | None = None, *, all: bool = False) -> int:
+        """Remove those dead letters for good, or all. Returns how many."""
+        return actions.delete_dead(self._locator.locate(self.name), _chosen(ids, all))
+
+    def purge(self, ids: Iterable[str] | None = None, *, all: bool = False) -> int:
+        """Remove those waiting messages, or all. Returns how many."""
+        return actions.purge(self._locator.locate(self.name), _chosen(ids, all))
+
+    def _send(self, sender: Sender, body: object, settings: Message[None]) -> str:
+        with spans.sending(self.name, sender):
+            sender.store([sender.prepare(body, settings)])
+        return sender.last_id
+
+    async def _asend(self, sender: Sender, body: object, settings: Message[None]) -> str:
+        import asyncio
+
+        with spans.sending(self.name, sender):
+            unsent = [sender.prepare(body, settings)]
+            while unsent:
+                await asyncio.sleep(await asyncio.to_thread(sender.offer, unsent))
+        return sender.last_id
+
+
+def _chosen(ids: Iterable[str] | None, everything: bool) -> list[str] | None:
+    if (ids is None) != (everything is True):
+        raise UsageError("Give either a list of ids or all=True.")
+    if ids is None:
+        return None
+    chosen = list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+    for id in chosen:
+        if not isinstance(id, str):
+            raise UsageError(f"An id is text, such as letter.id, not {id!r:.100}.")
+    return chosen
 
 
 def _settings(
     key: str | None,
     priority: int | None,
-    delay: float | None,
-    ttl: float | None,
+    delay: Seconds | None,
+    ttl: Seconds | None,
     dedupe: str | None,
     headers: Mapping[str, str] | None,
 ) -> Message[None]:

@@ -1,28 +1,34 @@
 """The object on which a user declares filters, and which runs them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 from duto import loading
 from duto.api.declaring import Declarations, FilterOptions
+from duto.api.job import Job, reply_reader
 from duto.api.pipe import Pipe
 from duto.blobs import location_of
 from duto.codecs import Codec
+from duto.control import actions, jobs
 from duto.control.locator import Locator
 from duto.errors import UsageError
 from duto.loading import body_types as type_loading
-from duto.model.checks import check_pipe_name
+from duto.loading import interactive
+from duto.model.checks import Seconds, check_pipe_name, in_seconds
 from duto.model.plan import (
     DEFAULT_GRACE_SECONDS,
     DEFAULT_LEASE_SECONDS,
+    CodeRef,
     PipeOptions,
     Plan,
     RunOptions,
 )
+from duto.model.reports import RunReport
 
 if TYPE_CHECKING:
+    from duto.control.explanation import Explanation
     from duto.control.status import Status
     from duto.control.trace import Trace
     from duto.runner.background import BackgroundRun
@@ -55,6 +61,7 @@ class Pipeline:
             name,
             url,
             self._declared.pipes,
+            filters=self._declared.filters,
             blobs=location_of(blobs),
             types=self._declared.types,
             is_read_typed=self._declared.is_read_typed,
@@ -107,9 +114,10 @@ class Pipeline:
         """
         check_pipe_name(name)
         if (options := PipeOptions(capacity, format, url)) != PipeOptions():
-            self._declared.add_pipe(name, options)
+            self._declared.add_pipe(name, options, in_cell=interactive.is_cell(sys._getframe(1)))
         if type is not None:
-            self._declared.types.add_pipe(name, type)
+            in_cell = interactive.is_cell(sys._getframe(1))
+            self._declared.types.add_pipe(name, type, may_replace=in_cell)
             self._note_declaring_module()
         return Pipe(name, self._locator)
 
@@ -126,14 +134,17 @@ class Pipeline:
         drain: bool = False,
         only: str | Sequence[str] = (),
         workers: int | None = None,
-        lease: float = DEFAULT_LEASE_SECONDS,
-        grace: float = DEFAULT_GRACE_SECONDS,
-    ) -> None:
-        """Run the filters until SIGTERM or Ctrl-C or, with `drain`, until no work is left."""
+        lease: Seconds = DEFAULT_LEASE_SECONDS,
+        grace: Seconds = DEFAULT_GRACE_SECONDS,
+    ) -> RunReport:
+        """Run the filters until SIGTERM or Ctrl-C or, with `drain`, until no work is left.
+
+        The report's `dead` tells whether any message died.
+        """
         from duto.runner.foreground import run  # Senders and workers never need the runner.
 
         loading.refuse_while_importing("app.run()")
-        run(self._plan(), RunOptions(drain, _names(only), workers, lease, grace))
+        return run(self._plan(), _run_options(drain, only, workers, lease, grace)).report
 
     def start(
         self,
@@ -141,20 +152,75 @@ class Pipeline:
         drain: bool = False,
         only: str | Sequence[str] = (),
         workers: int | None = None,
-        lease: float = DEFAULT_LEASE_SECONDS,
-        grace: float = DEFAULT_GRACE_SECONDS,
+        lease: Seconds = DEFAULT_LEASE_SECONDS,
+        grace: Seconds = DEFAULT_GRACE_SECONDS,
     ) -> "BackgroundRun":
         """As `run`, in a child process. Returns once every filter has loaded."""
         from duto.runner.background import BackgroundRun
 
         loading.refuse_while_importing("app.start()")
-        return BackgroundRun(self._plan(), RunOptions(drain, _names(only), workers, lease, grace))
+        return BackgroundRun(self._plan(), _run_options(drain, only, workers, lease, grace))
+
+    def map(
+        self,
+        pipe: str,
+        inputs: Iterable[Any],
+        *,
+        reply: str | None = None,
+        ordered: bool = True,
+        many: bool = False,
+        errors: Literal["raise", "return"] = "raise",
+        workers: int | None = None,
+        name: str | None = None,
+    ) -> Generator[Any, None, None]:
+        """Submit each input to `pipe`, and yield its `result()`, or with `many` its `results()`.
+
+        It runs the filters that no live runner serves, on a budget of `workers`. With
+        `errors="return"`, a `JobFailed` is yielded and not raised. Leaving the loop cancels the
+        rest, unless the map has a `name`: a repeat with that name then redoes no finished input.
+        """
+        from duto.api.mapping import MapOptions, Mapper
+
+        loading.refuse_while_importing("app.map()")
+        options = MapOptions(reply, ordered, many, errors, workers, name)
+        mapper = Mapper(self._locator, self._plan, pipe, inputs, options)
+        return mapper.results(reply_reader(self._locator, reply or pipe))
+
+    def job(self, id: str) -> Job:
+        """The job with this id, whichever process submitted it."""
+        return Job(id, jobs.find(self._locator, id))
+
+    def pause(self, name: str) -> None:
+        """Stop a filter from starting calls, in every runner. Running ones finish."""
+        actions.set_paused(self._locator, name, True)
+
+    def resume(self, name: str) -> None:
+        """Undo a pause."""
+        actions.set_paused(self._locator, name, False)
+
+    def scale(self, name: str, workers: int | Literal["auto"] | None) -> None:
+        """Set a filter's workers in each runner, whatever its code says. "auto" undoes that."""
+        actions.set_scale(self._locator, name, None if workers == "auto" else workers)
+
+    def explain(self, *, what_if: Mapping[str, int] | None = None) -> "Explanation":
+        """What `duto explain --json` prints. `what_if` gives workers by a filter's name."""
+        from duto.control.explanation import read_explanation
+
+        return read_explanation(self._locator, what_if or {})
+
+    def close(self) -> None:
+        """Close the connections that are not in use. Any later call opens what it needs."""
+        from duto.api.waiting import waiter_for
+
+        self._locator.connections.close()
+        for url in self._locator.urls:
+            waiter_for(url).close()
 
     def status(self) -> "Status":
         """What `duto status --json` prints."""
         from duto.control.status import read_status
 
-        return read_status(self._locator, self._declared.filters.values())
+        return read_status(self._locator)
 
     def trace(self, message_id: str) -> "Trace":
         """What `duto trace --json` prints. Takes a `dedupe` key too."""
@@ -170,7 +236,8 @@ class Pipeline:
         check_pipe_name(pipe)
 
         def register(code: Code) -> Code:
-            self._declared.add_filter(pipe, of, code, options)
+            in_cell = interactive.is_cell(sys._getframe(1))
+            self._declared.add_filter(pipe, of, code, options, in_cell=in_cell)
             return code
 
         return register
@@ -178,19 +245,42 @@ class Pipeline:
     def _note_declaring_module(self) -> None:
         """Workers import it too, although it may hold no filter."""
         caller = sys._getframe(2)
-        if caller.f_code.co_name == "<module>":
+        if caller.f_code.co_name == "<module>" or interactive.is_cell(caller):
             self._declaring_modules[caller.f_globals.get("__name__", "")] = None
 
     def _plan(self) -> Plan:
         bodies = self._declared.check()
-        type_loading.locate(bodies, self, self._declaring_modules)
         plan = self._locator.plan(list(self._declared.filters.values()))
-        plan.bodies = bodies
-        plan.code = {
-            name: loading.locate(code, self, name) for name, code in self._declared.code.items()
-        }
+        plan.bodies, unimportable = bodies, {}
+        for name, code in self._declared.code.items():
+            if found := self._locate(name, code):
+                plan.code[name] = found
+            else:
+                unimportable[name] = code
+        has_types = bool(bodies.codecs or bodies.typed_pipes)
+        types_are_in_cells = (
+            has_types and interactive.is_interactive() and ("__main__" in self._declaring_modules)
+        )
+        if unimportable or types_are_in_cells:
+            bodies.pickled = interactive.dump(unimportable, self._declared.types)
+        else:
+            type_loading.locate(bodies, self, self._declaring_modules)
         return plan
 
+    def _locate(self, name: str, code: Any) -> CodeRef | None:
+        """`None` for a filter that only a notebook or the prompt has."""
+        if name in self._declared.from_cells:
+            return None
+        try:
+            return loading.locate(code, self, name)
+        except UsageError:
+            if interactive.holds(self):
+                return None
+            raise
 
-def _names(only: str | Sequence[str]) -> list[str]:
-    return [only] if isinstance(only, str) else list(only)
+
+def _run_options(
+    drain: bool, only: str | Sequence[str], workers: int | None, lease: Seconds, grace: Seconds
+) -> RunOptions:
+    names = [only] if isinstance(only, str) else list(only)
+    return RunOptions(drain, names, workers, in_seconds(lease), in_seconds(grace))

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from duto.blobs import MissingBlob, names_in
 from duto.brokers.interface import Queue
 from duto.brokers.waiting import wait_for_change
-from duto.codecs import BodyError
-from duto.control.locator import Location
+from duto.codecs import BodyError, decode
+from duto.control.locator import Location, Locator
 from duto.errors import DutoError, LeaseLost
 from duto.model.envelope import Envelope, new_id
 from duto.model.plan import DEFAULT_LEASE_SECONDS
@@ -115,6 +115,23 @@ class Receiver:
             ) from None
         self._unanswered = None
         return reply
+
+
+def body_reader(locator: Locator, location: Location) -> Callable[[Envelope], Any]:
+    """By the pipe's type, if it has one."""
+    format = location.options.format
+    decoder = locator.types.decoder(location.pipe, format)
+
+    def read(envelope: Envelope) -> Any:
+        body = envelope.body if envelope.blob is None else location.with_body(envelope).body
+        try:
+            return decoder(body, envelope.content_type, envelope.hint)
+        except BodyError:
+            if decoder.annotation is not Any:
+                raise
+            return decode(body, envelope.content_type, format, envelope.hint)
+
+    return read
 
 
 def without_unreadable(

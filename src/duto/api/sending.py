@@ -9,13 +9,16 @@ from dataclasses import replace
 from typing import Any
 
 from duto import loading
+from duto.api.job import Job
 from duto.blobs.store import RETENTION_SECONDS, BlobStore, Writer, age_of
 from duto.brokers import traits_of
 from duto.brokers.interface import Feature
+from duto.control.jobs import Jobs, check_route
 from duto.control.locator import Locator
 from duto.errors import DutoError, PipeFull, UsageError
-from duto.model.checks import check_number
-from duto.model.envelope import Envelope, Outgoing, new_id
+from duto.model.checks import Seconds, check_number, in_seconds
+from duto.model.envelope import Envelope, Membership, Outgoing, new_id
+from duto.model.jobs import group_of
 from duto.model.message import Message, apply_settings
 from duto.model.records import CLAIM_BYTES
 from duto.telemetry import spans
@@ -29,10 +32,10 @@ class Sender:
     """One call's sending."""
 
     def __init__(
-        self, locator: Locator, pipe: str, timeout: float | None = None, connection: object = None
+        self, locator: Locator, pipe: str, timeout: Seconds | None = None, connection: object = None
     ) -> None:
         loading.refuse_while_importing("send()")
-        if timeout is not None:
+        if (timeout := in_seconds(timeout)) is not None:
             check_number("timeout", timeout, zero=True)
         self.sent = 0
         self.duplicates = 0
@@ -141,6 +144,45 @@ class Sender:
                 "Check that its filter is running, or wait longer."
             )
         return min(0.005 + waited / 4, 0.1, self._timeout - waited)
+
+
+class Submitter(Sender):
+    """A sender each of whose messages opens a job."""
+
+    def __init__(
+        self,
+        locator: Locator,
+        pipe: str,
+        reply: str | None,
+        keep: Seconds,
+        timeout: Seconds | None = None,
+        connection: object = None,
+    ) -> None:
+        super().__init__(locator, pipe, timeout, connection)
+        self._keep = in_seconds(keep)
+        check_number("keep", self._keep, zero=False)
+        check_route(locator, self._location, reply)
+        self._reply = reply or ""
+        self.jobs = Jobs(locator, self.url)
+
+    def prepare(self, item: Any, settings: Message[Any] | None = None) -> Outgoing:
+        output = super().prepare(item, settings)
+        output.keep = self._keep
+        self.set_id(output, output.envelope.id)
+        return output
+
+    def set_id(self, output: Outgoing, id: str) -> None:
+        output.envelope.id = output.envelope.trace = id
+        output.envelope.groups = [Membership(self._reply, group_of(id), b"")]
+
+    def last_job(self) -> Job:
+        # A job in the caller's own transaction cannot be seen from here yet.
+        if self.duplicates and self._connection is None and not self.jobs.read(self.last_id):
+            raise UsageError(
+                f"Nothing was submitted: its dedupe key repeats that of {self.last_id}, which was "
+                "sent with send(), or whose outcome has expired. A key is remembered for a day."
+            )
+        return Job(self.last_id, self.jobs)
 
 
 class _SendBuffer:

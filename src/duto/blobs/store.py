@@ -27,13 +27,16 @@ RETENTION_SECONDS = 7 * 24 * 3600
 """How long a writer that holds no lease has to commit its message."""
 
 # Format 1: the pipe's tag, the writer, and an id that starts with the millisecond.
-_NAME = re.compile(r"duto1-([0-9a-f]{16})-([hs])-([0-9a-f]{11})[0-9a-f]{18}")
+# Format 2 is for a job's reply, and ends with the job's id.
+_NAME = re.compile(r"duto[12]-([0-9a-f]{16})-([hsr])-([0-9a-f]{11})[0-9a-f]{18}(?:-([0-9a-f]+))?")
 
 
 class Writer(StrEnum):
     HOP = "h"
     """Commits under a lease, together with its input's removal."""
     SENDER = "s"
+    REPLY = "r"
+    """A hop that gives a job's reply, whose blob is kept as long as the job."""
 
 
 class MissingBlob(DutoError):
@@ -56,7 +59,12 @@ class BlobStore:
         return self._places[pid]
 
     def put(self, body: bytes, writer: Writer) -> str:
-        name = f"duto1-{self._tag}-{writer}-{new_id()}"
+        return self._put(body, f"duto1-{self._tag}-{writer}-{new_id()}")
+
+    def put_reply(self, body: bytes, job_id: str) -> str:
+        return self._put(body, f"duto2-{self._tag}-{Writer.REPLY}-{new_id()}-{job_id}")
+
+    def _put(self, body: bytes, name: str) -> str:
         try:
             if self._place.is_local:
                 _write_durably(Path(self._path(name)), body)
@@ -113,6 +121,11 @@ def blob_store_of(pipe: str, broker_url: str, options: PipeOptions) -> BlobStore
 def age_of(name: str) -> float:
     found = _NAME.fullmatch(name)
     return clock.wall() - int(found[3], 16) / 1000 if found else 0.0
+
+
+def job_id_in(name: str) -> str:
+    """For a reply's blob."""
+    return name.rpartition("-")[2]
 
 
 def with_body(envelope: Envelope, blob_store: BlobStore | None) -> Envelope:

@@ -1,11 +1,12 @@
-"""Deleting the blobs that crashes, purges and dropped repeats leave behind."""
+"""Deleting the blobs that crashes, purges, dropped repeats and expired jobs leave behind."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 
-from duto.blobs.store import RETENTION_SECONDS, BlobStore, Writer, age_of
+from duto.blobs.store import RETENTION_SECONDS, BlobStore, Writer, age_of, job_id_in
 from duto.brokers.interface import Queue, Store
+from duto.model.jobs import group_of
 
 MESSAGES_READ = 100_000
 """A pipe that holds more is left for later."""
@@ -13,7 +14,10 @@ MESSAGES_READ = 100_000
 
 def sweep(blob_store: BlobStore, broker: Queue, pipe: str, committed: Collection[str] = ()) -> None:
     """Delete what no message refers to and no writer can still commit, if that can be proved."""
-    if not (listed := blob_store.listing()):
+    listed = blob_store.listing()
+    if replies := [name for name, writer in listed.items() if writer is Writer.REPLY]:
+        _sweep_replies(blob_store, broker, replies)
+    if len(replies) == len(listed):
         return
     is_store = isinstance(broker, Store)
     before = _contents(broker, pipe)
@@ -31,12 +35,21 @@ def sweep(blob_store: BlobStore, broker: Queue, pipe: str, committed: Collection
         name
         for name, writer in listed.items()
         if name not in in_use
+        and writer is not Writer.REPLY
         and (
             name in committed
             or (writer is Writer.HOP and hops_have_ended)
             or age_of(name) > RETENTION_SECONDS
         )
     )
+
+
+def _sweep_replies(blob_store: BlobStore, broker: Queue, names: list[str]) -> None:
+    if isinstance(broker, Store):
+        jobs = {name: group_of(job_id_in(name)) for name in names}
+        known = broker.jobs(list(set(jobs.values())))
+        kept = {job for job, record in known.items() if record.state != "cancelled"}
+        blob_store.delete(name for name, job in jobs.items() if job not in kept)
 
 
 @contextmanager

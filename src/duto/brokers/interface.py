@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from duto.errors import UsageError
 from duto.model.envelope import MAX_BODY_BYTES, Envelope, Outgoing
+from duto.model.jobs import JobRecord
 from duto.model.records import (
     DeadLetter,
     Depth,
@@ -34,6 +35,7 @@ RESEND_SECONDS = 120
 """How long a store remembers a send, in case its answer was lost and it is repeated."""
 DEDUPE_SECONDS = 24 * 3600
 RECEIPT_SECONDS = 7 * 24 * 3600
+EXPIRED_JOBS_A_CALL = 2000
 RATE_BURST_SECONDS = 0.05
 """A rate lets this much of its allowance, and at least one message, be claimed at once."""
 
@@ -202,6 +204,15 @@ class Store(Queue):
     - Purging, deleting or receiving a member discards its groups, with their parts and waiting
       messages, and in turn the groups that those name. Purging all of a join's pipe does too.
 
+    **Jobs.** A job is a group with no waiting message, and goes by its group's id.
+
+    - Sending a message with `keep` opens the job that it names. If that job is known, the message
+      is not stored.
+    - A member that reaches the job's pipe is parked as a reply. If the job has ended, it is dropped.
+    - The job ends with the commit that leaves it counting none, and is known for `keep` more.
+    - Purging, deleting or receiving a member uncounts it and marks the job as lost.
+    - Among the ids to purge, retry or delete, a job's stands for all of its messages.
+
     **Bundles.** A bundle means exactly what its messages would, one after another. A store keeps
     it as one record, makes bundles of what is sent, and cuts them wherever their messages part
     ways. A claim for far less than a bundle cuts it into pieces of that size once, so that the
@@ -238,6 +249,21 @@ class Store(Queue):
         """The groups that a join's pipe waits for."""
 
     @abstractmethod
+    def jobs(self, ids: Sequence[str], *, with_replies: bool = False) -> dict[str, JobRecord]:
+        """Those of these jobs that are known."""
+
+    @abstractmethod
+    def cancel_jobs(self, ids: Sequence[str]) -> int:
+        """End those that have not ended, without their replies, and count them. Messages stay."""
+
+    @abstractmethod
+    def forget_jobs(self, ids: Sequence[str]) -> int:
+        """Remove these jobs, and up to `EXPIRED_JOBS_A_CALL` expired ones, which it counts."""
+
+    def listen_for_jobs(self) -> None:
+        """Have `changed` tell when a job ends or fails. To be repeated after an outage."""
+
+    @abstractmethod
     def tallies(self) -> dict[str, Tally]:
         """Totals for every pipe."""
 
@@ -248,6 +274,13 @@ class Store(Queue):
     @abstractmethod
     def journal(self, name: str) -> Iterator[bytes]:
         """A journal's entries, newest first, read a page at a time."""
+
+
+def too_old_for_jobs() -> UsageError:
+    return UsageError(
+        "The store is in format 1, which cannot keep jobs. Stop any older runners, and run "
+        "`duto migrate`."
+    )
 
 
 def refuse_if_newer(store: str, version: int, oldest_writer: int) -> None:

@@ -18,8 +18,8 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 def wait_for_change(
     broker: Queue, quiet_since: float, until: float, wakeup: socket.socket | None = None
-) -> None:
-    """Return when `changed` is worth asking, `wakeup` is readable, or it is `until`."""
+) -> bool:
+    """Return when `changed` is worth asking, it is `until`, or, with True, `wakeup` is readable."""
     news_socket, now = broker.news_socket(), clock.now()
     gap = LONGEST_SLEEP_SECONDS
     if news_socket is None:
@@ -27,9 +27,9 @@ def wait_for_change(
     seconds = max(0.0, min(gap, until - now))
     if news_socket is None and wakeup is None:
         time.sleep(seconds)
-        return
+        return False
     with _Selector() as selector:
         for source in (news_socket, wakeup):
             if source is not None:
                 selector.register(source, selectors.EVENT_READ)
-        selector.select(seconds)
+        return any(key.fileobj is wakeup for key, _ in selector.select(seconds))

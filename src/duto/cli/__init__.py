@@ -14,10 +14,13 @@ from duto.system.exiting import exit_soon
 from duto.telemetry import logs
 
 _MODULE_OF = {
-    **{name: name for name in ("run", "send", "receive", "status", "explain")},
+    **{
+        name: name for name in ("run", "map", "send", "receive", "job", "status", "explain", "runs")
+    },
     **dict.fromkeys(("scale", "pause", "resume"), "control"),
     **{name: name for name in ("dead", "trace", "wait", "purge", "migrate", "dashboard")},
 }
+_LOAD_USERS_CODE = ("run", "map")
 
 
 def _commands(chosen: str) -> typer.Typer:
@@ -35,7 +38,7 @@ def _commands(chosen: str) -> typer.Typer:
 
 def main() -> None:
     arguments = sys.argv[1:] or ["--help"]
-    if arguments[0] != "run":  # A pipeline's own file may set up logging.
+    if arguments[0] not in _LOAD_USERS_CODE:  # A pipeline's own file may set up logging.
         logs.show(logging.getLogger("duto"), "text")
     try:
         with explaining_shortage():
@@ -52,6 +55,6 @@ def main() -> None:
     except Exception:  # Python would report it too, but then wait for the pipeline's threads.
         say(traceback.format_exc().rstrip())
         code = 1
-    if arguments[0] == "run":
+    if arguments[0] in _LOAD_USERS_CODE:
         exit_soon(code or 0, threading.enumerate())
     sys.exit(code)

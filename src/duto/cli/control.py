@@ -1,15 +1,12 @@
 """`duto scale`, `pause` and `resume`."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from duto.brokers.interface import Queue
 from duto.cli.options import FilterName, Url, connect
 from duto.cli.terminal import say
-from duto.control.catalog import Catalog
-from duto.errors import UsageError
+from duto.control import actions
 from duto.model.checks import check_whole
 from duto.model.plan import MAX_WORKERS
 from duto.model.text import counted
@@ -20,25 +17,23 @@ def scale(
 ) -> None:
     """Set a filter's workers in each runner, whatever its code says."""
     if workers == "auto":
-        _change(url, name, lambda catalog, pipe: catalog.set_scale(pipe, None))
+        actions.set_scale(connect(url), name, None)
         say(f"{name} follows its code and the allocator again.")
         return
-    if workers == "0":
-        raise UsageError(f"A filter keeps at least one worker. To stop it: `duto pause {name}`.")
-    count = worker_count(workers)
-    _change(url, name, lambda catalog, pipe: catalog.set_scale(pipe, count))
+    count = 0 if workers == "0" else worker_count(workers)
+    actions.set_scale(connect(url), name, count)
     say(f"{name} has {counted(count, 'worker')} in each runner, until `duto scale {name} auto`.")
 
 
 def pause(name: FilterName, url: Url = None) -> None:
     """Stop a filter from starting calls. Running ones finish."""
-    _change(url, name, lambda catalog, pipe: catalog.set_paused(pipe, True))
+    actions.set_paused(connect(url), name, True)
     say(f"{name} is paused, until `duto resume {name}`.")
 
 
 def resume(name: FilterName, url: Url = None) -> None:
     """Undo a pause."""
-    _change(url, name, lambda catalog, pipe: catalog.set_paused(pipe, False))
+    actions.set_paused(connect(url), name, False)
     say(f"{name} is resumed.")
 
 
@@ -47,11 +42,3 @@ def worker_count(text: str) -> int:
         "Workers", int(text) if text.isdecimal() and len(text) < 9 else text, 1, MAX_WORKERS
     )
     return int(text)
-
-
-def _change(url: str | None, name: str, change: Callable[[Catalog, str], None]) -> None:
-    def apply(broker: Queue) -> None:
-        catalog = Catalog(broker)
-        change(catalog, catalog.pipe_of(name))
-
-    connect(url).call(apply)

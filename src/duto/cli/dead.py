@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from duto.blobs import MissingBlob, with_body
-from duto.brokers.interface import Queue
 from duto.cli.bodies import json_line, shown
 from duto.cli.options import AsJson, Ids, PipeName, Url, locate
 from duto.cli.terminal import emit, say
+from duto.control import actions
+from duto.control.locator import Location
 from duto.errors import UsageError
 from duto.model.envelope import BYTES
 from duto.model.records import DeadLetter
@@ -51,22 +52,18 @@ def list_dead(
 @dead.command()
 def retry(pipe: PipeName, ids: Ids = None, everything: All = False, url: Url = None) -> None:
     """Put dead letters back where they failed, with fresh attempts."""
-    _act(
-        "Retrying", lambda broker: broker.retry_dead(pipe, ids or None), pipe, ids, everything, url
-    )
+    _act("Retrying", actions.retry_dead, pipe, ids, everything, url)
 
 
 @dead.command()
 def delete(pipe: PipeName, ids: Ids = None, everything: All = False, url: Url = None) -> None:
     """Remove dead letters for good."""
-    _act(
-        "Deleted", lambda broker: broker.delete_dead(pipe, ids or None), pipe, ids, everything, url
-    )
+    _act("Deleted", actions.delete_dead, pipe, ids, everything, url)
 
 
 def _act(
     verb: str,
-    action: Callable[[Queue], int],
+    action: Callable[[Location, actions.Ids], int],
     pipe: str,
     ids: Sequence[str] | None,
     everything: bool,
@@ -74,7 +71,7 @@ def _act(
 ) -> None:
     if bool(ids) == everything:
         raise UsageError(f"Give either ids or --all. `duto dead list {pipe}` shows the ids.")
-    count = locate(url, pipe).call_and_sweep(action)
+    count = action(locate(url, pipe), ids or None)
     if count or not ids:
         say(f"{verb} {counted(count, 'dead letter')}.")
     _check_all_found(pipe, ids, count)

@@ -6,14 +6,11 @@ from typing import Annotated
 import msgspec
 import typer
 
-from duto.brokers import broker_class
-from duto.brokers.interface import Store
 from duto.cli.control import worker_count
 from duto.cli.options import AsJson, Url, connect
 from duto.cli.terminal import emit, table
 from duto.control import explanation
 from duto.control.measurements import Measurements
-from duto.control.runs import latest_run
 from duto.errors import UsageError
 from duto.model.text import amount, duration, printable
 
@@ -29,21 +26,13 @@ def explain(
     url: Url = None,
 ) -> None:
     """Name the constraint of the current or last run, and what to do about it."""
-    locator = connect(url)
-    if not issubclass(broker := broker_class(locator.url), Store):
-        raise UsageError(
-            f"{broker.title} keeps no measurements, so explain needs a store: SQLite, PostgreSQL "
-            "or Redis. The runner's log, and the end of a --drain, name the constraint."
-        )
-    catalog = locator.catalog()
     changes = {}
     for setting in what_if or ():
         name, separator, workers = setting.rpartition("=")
         if not separator:
             raise UsageError(f"--what-if takes FILTER=N, not {setting!r:.100}.")
-        changes[catalog.pipe_of(name)] = worker_count(workers)
-    specs = catalog.topology.in_flow_order()
-    found = explanation.explain(locator.call(latest_run), specs, catalog.names(), changes)
+        changes[name] = worker_count(workers)
+    found = explanation.read_explanation(connect(url), changes)
     emit(msgspec.json.encode(found) if as_json else render(found))
 
 

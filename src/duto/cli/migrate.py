@@ -3,9 +3,10 @@
 from duto.brokers import redact
 from duto.brokers.interface import FORMAT, Store
 from duto.cli.options import Url, connect
-from duto.cli.terminal import is_watched, progress, say
+from duto.cli.terminal import say
 from duto.control.upgrading import upgrade
 from duto.errors import DutoError
+from duto.telemetry.progress import is_watched, progress
 
 
 def migrate(url: Url = None) -> None:

@@ -7,6 +7,7 @@ import typer
 
 from duto.cli.options import Ids, PipeName, Url, locate
 from duto.cli.terminal import say
+from duto.control import actions
 from duto.errors import UsageError
 from duto.model.text import counted
 
@@ -29,7 +30,7 @@ def purge(
         if answer.strip().lower() not in ("y", "yes"):
             say("Nothing was removed.")
             raise typer.Exit(1)
-    count = location.call_and_sweep(lambda broker: broker.purge(pipe, ids or None))
+    count = actions.purge(location, ids or None)
     say(f"Removed {counted(count, 'message')}.")
     if ids and count < len(set(ids)):
         raise UsageError(

@@ -10,7 +10,7 @@ from typer import Option
 
 from duto.api.sending import CHUNK_MESSAGES, Sender
 from duto.cli.options import PipeName, Url, connect
-from duto.cli.terminal import emit, progress, say
+from duto.cli.terminal import emit, say
 from duto.codecs import Raw
 from duto.codecs.files import FileFormat, Source, field_of
 from duto.control.locator import Locator
@@ -19,6 +19,7 @@ from duto.model.checks import check_pipe_name
 from duto.model.envelope import JSON, Outgoing
 from duto.model.message import Message
 from duto.model.text import counted, did_you_mean
+from duto.telemetry.progress import progress
 
 
 def send(

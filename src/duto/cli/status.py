@@ -61,7 +61,7 @@ def _watch_in_place(look: Callable[[], str]) -> None:
 
 def _lines(found: Status) -> Iterator[str]:
     if not (found.pipes or found.filters):
-        yield from ["No pipes yet.", *map(printable, found.shortages)]
+        yield from ["No pipes yet.", *map(printable, found.shortages), *_loading(found)]
         return
     rows = [
         [name, *(f"{n:,}" for n in (pipe.ready, pipe.delayed, pipe.in_flight, pipe.dead))]
@@ -97,6 +97,7 @@ def _remarks(found: Status) -> Iterator[str]:
         yield f"* {found.constraint} is the constraint; `duto explain` says why."
     if found.seconds_left:
         yield f"Time left: about {duration(found.seconds_left)}."
+    yield from _loading(found)
     if found.runners == 0:
         yield "No runner is running."
     elif found.runners is None:
@@ -115,6 +116,11 @@ def _remarks(found: Status) -> Iterator[str]:
             yield f"{name} cannot start a worker, and keeps trying: {entry.start_error}"
         if entry.open_groups:
             yield from _groups(name, entry)
+
+
+def _loading(found: Status) -> Iterator[str]:
+    if found.loading:
+        yield f"Workers are loading, in {counted(found.loading, 'runner')}."
 
 
 def _groups(name: str, join: FilterStatus) -> Iterator[str]:

@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from duto.cli.options import HAS_DEAD_LETTERS, Url, connect
-from duto.cli.terminal import Advance, progress, say
+from duto.cli.terminal import say
 from duto.control.locator import Locator
 from duto.control.status import Status, read_status
 from duto.errors import DutoError
 from duto.model.checks import check_number
 from duto.model.text import counted, duration
+from duto.telemetry.progress import Advance, progress
 
 LOOK_SECONDS = 0.1
 NO_RUNNER_SECONDS = 5.0

@@ -16,15 +16,20 @@ class BodyTypes:
         self._encoders: dict[tuple[object, ...], Encoder] = {}
         self._decoders: dict[tuple[str, str | None], Decoder] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_encoders": {}, "_decoders": {}}
+
     def add_codec(self, codec: Codec) -> None:
         self.codecs = self.codecs.including(codec)
         self._encoders, self._decoders = {}, {}
 
-    def add_pipe(self, pipe: str, declared: Any) -> None:
+    def add_pipe(self, pipe: str, declared: Any, *, may_replace: bool = False) -> None:
         if isinstance(declared, str):
             raise UsageError(
                 f"type= takes a type, such as a class, not the text {declared!r:.100}."
             )
+        if may_replace:
+            self.pipes[pipe] = declared
         if self.pipes.setdefault(pipe, declared) != declared:
             raise UsageError(
                 f"Pipe {pipe!r} is declared twice, with another type each time. "

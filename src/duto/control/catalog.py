@@ -34,6 +34,8 @@ class RunnerNote(Struct):
     """By the pipe of each filter that it serves."""
     start_errors: dict[str, str] = {}
     """By pipe, for the filters whose new workers fail to start."""
+    is_loading: bool = False
+    """Its first workers are still loading the filters."""
 
 
 class Catalog:

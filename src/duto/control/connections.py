@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from duto.brokers import open_broker
@@ -25,6 +26,9 @@ class Connections:
         self._idle: dict[tuple[int, str], deque[Queue]] = defaultdict(deque)
         self._answered: set[str] = set()
         weakref.finalize(self, _close, self._idle)
+
+    def __reduce__(self) -> tuple[Callable[[], "Connections"], tuple[()]]:
+        return partial(Connections, create=self._create), ()
 
     @contextmanager
     def borrow(self, url: str) -> Iterator[Queue]:

@@ -4,13 +4,17 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from duto.brokers import traits_of
 from duto.constraint.diagnosis import Diagnosis, diagnose
 from duto.constraint.model import Limit
+from duto.control.catalog import Catalog
+from duto.control.locator import Locator
 from duto.control.measurements import Measurements, measure
-from duto.control.runs import Run
+from duto.control.runs import Run, latest_run
 from duto.control.wording import Wording
 from duto.errors import UsageError
-from duto.model.plan import FilterSpec
+from duto.model.checks import check_whole
+from duto.model.plan import MAX_WORKERS, FilterSpec
 
 
 class Explanation(Struct, kw_only=True):
@@ -28,6 +32,21 @@ class Explanation(Struct, kw_only=True):
     summary: str
     advice: str
     filters: dict[str, Measurements] = {}
+
+
+def read_explanation(locator: Locator, what_if: Mapping[str, int]) -> Explanation:
+    """Of the current or last run. `what_if` is by a filter's name."""
+    if not (traits := traits_of(locator.url)).is_store:
+        raise UsageError(
+            f"{traits.title} keeps no measurements, so explain needs a store: SQLite, PostgreSQL "
+            "or Redis. The runner's log, and the end of a --drain, name the constraint."
+        )
+    catalog = locator.call(Catalog)
+    for workers in what_if.values():
+        check_whole("Workers", workers, 1, MAX_WORKERS)
+    changes = {catalog.pipe_of(name): workers for name, workers in what_if.items()}
+    specs = catalog.topology.in_flow_order()
+    return explain(locator.call(latest_run), specs, catalog.names(), changes)
 
 
 def explain(

@@ -17,6 +17,7 @@ from duto.control.connections import Connections
 from duto.errors import UsageError
 from duto.model.envelope import Envelope
 from duto.model.plan import FilterSpec, PipeOptions, Plan
+from duto.model.topology import Topology
 
 T = TypeVar("T")
 
@@ -63,6 +64,7 @@ class Locator:
         url: str | None,
         pipes: Mapping[str, PipeOptions],
         *,
+        filters: Mapping[str, FilterSpec] | None = None,
         blobs: str | None = None,
         create: bool = True,
         types: BodyTypes | None = None,
@@ -70,6 +72,8 @@ class Locator:
     ) -> None:
         self.types = types or BodyTypes()
         self.is_read_typed = is_read_typed
+        self.filters = {} if filters is None else filters
+        """The declared ones, by pipe."""
         self.name = name
         self.declared_url = url
         self.connections = Connections(create=create)
@@ -78,6 +82,10 @@ class Locator:
         self._declared = pipes
         self._blobs = blobs
         self._catalog: tuple[float, Catalog | None] = (-math.inf, None)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A filter from a notebook may use its pipeline."""
+        return vars(self) | {"_own_url": self._own_url, "_catalog": (-math.inf, None)}
 
     @property
     def url(self) -> str:
@@ -93,6 +101,11 @@ class Locator:
     def pipes(self) -> dict[str, PipeOptions]:
         """The declared ones. Each has a `url` only if it is on another broker."""
         return {pipe: self._placed(options) for pipe, options in self._declared.items()}
+
+    @property
+    def urls(self) -> list[str]:
+        """Its own, and those of the declared pipes."""
+        return list(dict.fromkeys([self.url, *(o.url for o in self.pipes.values() if o.url)]))
 
     def call(self, job: Callable[[Queue], T]) -> T:
         return self.connections.call(self.url, job)
@@ -111,16 +124,33 @@ class Locator:
             options = self._placed(self.catalog().options(pipe))
         return Location(pipe, options.url or self.url, options, self.connections)
 
+    def locate_on(self, url: str, pipe: str) -> Location | None:
+        """If it is on that broker."""
+        if pipe not in self._declared and self.catalog().pipes.get(pipe, PipeOptions()).url:
+            return None
+        return location if (location := self.locate(pipe)).url == url else None
+
+    def topology(self, *, reaching: tuple[str, str | None] | None = None) -> Topology:
+        """Of the recorded and the declared filters.
+
+        Only of the latter, with no call, if they lead from the one pipe to the other.
+        """
+        declared = Topology(self.filters.values())
+        start, end = reaching or ("", None)
+        if start in declared.readers and end in {None, *declared.downstream(start)}:
+            return declared
+        records = self.catalog().filters.values()
+        others = [r.spec for r in records if r.pipeline != self.name or not self.filters]
+        return Topology([*others, *self.filters.values()])
+
     def plan(self, filters: list[FilterSpec]) -> Plan:
-        pipes = self.pipes
-        urls = {self.url, *(options.url for options in pipes.values() if options.url)}
         return Plan(
             name=self.name,
             url=self.url,
             declared_url=self.declared_url,
             filters=filters,
-            pipes=pipes,
-            traits={url: traits_of(url) for url in urls},
+            pipes=self.pipes,
+            traits={url: traits_of(url) for url in self.urls},
         )
 
     def _placed(self, options: PipeOptions) -> PipeOptions:

@@ -1,4 +1,4 @@
-"""Finding, in a store's samples, the run that a question is about."""
+"""Past runs: their reports and, in a store's samples, the one that a question is about."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from duto.constraint.diagnosis import Diagnosis, diagnose
 from duto.constraint.samples import JOURNAL, Sample
 from duto.control.catalog import live_runners
 from duto.model.plan import FilterSpec
+from duto.model.reports import PREFIX, RunReport
 
 LOOK_BACK_SECONDS = 60
 TOGETHER_SECONDS = 10
@@ -25,6 +26,20 @@ class Run(NamedTuple):
 
     def diagnose(self, specs: Sequence[FilterSpec]) -> Diagnosis | None:
         return diagnose(self.histories, specs, is_live=self.is_live)
+
+
+def run_reports(store: Store) -> list[RunReport]:
+    """Newest first."""
+    # Before and after, so that a runner that starts or ends meanwhile is not taken for killed.
+    live = {PREFIX + runner.id for runner in live_runners(store)}
+    values = store.values([PREFIX])
+    live |= {PREFIX + runner.id for runner in live_runners(store)}
+    reports = []
+    for name, value in values.items():
+        reports.append(report := msgspec.json.decode(value.data, type=RunReport))
+        if report.state == "running" and name not in live:
+            report.state = "interrupted"
+    return sorted(reports, key=lambda report: report.started_at, reverse=True)
 
 
 def latest_run(broker: Queue) -> Run:

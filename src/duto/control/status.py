@@ -12,7 +12,7 @@ from duto.control.catalog import Catalog, live_runners
 from duto.control.locator import Locator
 from duto.control.measurements import Measurements, measure
 from duto.control.runs import latest_run
-from duto.model.plan import FilterSpec, PipeOptions
+from duto.model.plan import PipeOptions
 from duto.model.records import Depth, Tally
 from duto.model.topology import Topology
 
@@ -70,17 +70,17 @@ class Status(Struct, kw_only=True):
     """`None` on a broker that keeps no word of runners, totals or measurements."""
     elsewhere: dict[str, str]
     """Pipes that were not counted, with the broker that has them."""
+    loading: int = 0
+    """How many of the runners are still loading their filters."""
     constraint: str | None = None
     seconds_left: float | None = None
     shortages: list[str] = []
     """For each broker that is full, or nearly: the cause and the remedy."""
 
 
-def read_status(
-    locator: Locator, declared: Iterable[FilterSpec] = (), more_pipes: Iterable[str] = ()
-) -> Status:
+def read_status(locator: Locator, more_pipes: Iterable[str] = ()) -> Status:
     catalog = locator.call(Catalog)
-    topology = Topology([*declared, *catalog.topology.readers.values()])
+    topology = Topology([*locator.filters.values(), *catalog.topology.readers.values()])
     names = {pipe: spec.name for pipe, spec in topology.readers.items()} | catalog.names()
     own = locator.pipes
     known = [pipe for spec in topology.in_flow_order() for pipe in (spec.pipe, *spec.to)]
@@ -107,6 +107,7 @@ def read_status(
         filters={},
         runners=None if tallies is None else len(runners),
         elsewhere=elsewhere,
+        loading=sum(runner.is_loading for runner in runners),
         shortages=shortages,
     )
     for spec in topology.in_flow_order():

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeVar
 
 from duto.brokers.interface import Queue, Store
-from duto.control import dead
-from duto.control.catalog import Catalog
+from duto.control import actions, dead
 from duto.control.connections import Connections
 from duto.control.explanation import Explanation
 from duto.control.locator import Location, Locator
@@ -14,8 +13,7 @@ from duto.control.series import Series, Timeline
 from duto.control.trace import Trace, read_trace
 from duto.dashboard.pacing import LEAST_SECONDS, Answers, in_thread
 from duto.errors import BrokerUnavailable
-from duto.model.checks import check_pipe_name, check_whole
-from duto.model.plan import MAX_WORKERS
+from duto.model.checks import check_pipe_name
 
 T = TypeVar("T")
 
@@ -80,28 +78,20 @@ class Source:
     ) -> int:
         """Those with the ids, or with that kind of error, or else all. Returns how many."""
 
-        def settle(broker: Queue) -> int:
-            chosen = ids if kind is None else dead.ids_of_kind(broker, pipe, kind)
-            if chosen == []:
-                return 0
-            return (broker.retry_dead if action == "retry" else broker.delete_dead)(pipe, chosen)
+        def settle() -> int:
+            location, chosen = self._locate(pipe), ids
+            if kind is not None:
+                chosen = location.call(lambda broker: dead.ids_of_kind(broker, pipe, kind))
+            act = actions.retry_dead if action == "retry" else actions.delete_dead
+            return act(location, chosen)
 
-        return await self._change(lambda: self._locate(pipe).call_and_sweep(settle))
+        return await self._change(settle)
 
     async def set_paused(self, name: str, paused: bool) -> None:
-        await self._change_filter(name, lambda catalog, pipe: catalog.set_paused(pipe, paused))
+        await self._change(lambda: actions.set_paused(self._locator, name, paused))
 
     async def set_scale(self, name: str, workers: int | None) -> None:
-        if workers is not None:
-            check_whole("Workers", workers, 1, MAX_WORKERS)
-        await self._change_filter(name, lambda catalog, pipe: catalog.set_scale(pipe, workers))
-
-    async def _change_filter(self, name: str, change: Callable[[Catalog, str], None]) -> None:
-        def apply(broker: Queue) -> None:
-            catalog = Catalog(broker)
-            change(catalog, catalog.pipe_of(name))
-
-        await self._change(lambda: self._locator.call(apply))
+        await self._change(lambda: actions.set_scale(self._locator, name, workers))
 
     async def _change(self, job: Callable[[], T]) -> T:
         # A change has no time limit, so none is begun on a broker that does not answer.

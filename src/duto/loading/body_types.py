@@ -1,4 +1,4 @@
-"""Finding a pipeline's codecs and pipe types again in a worker. Code never travels to it."""
+"""Finding a pipeline's codecs and pipe types again in a worker."""
 
 import sys
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from contextlib import suppress
 from duto import loading
 from duto.codecs import BodyTypes
 from duto.errors import UsageError
+from duto.loading import interactive
 from duto.model.plan import BodyPlan
 
 
@@ -21,6 +22,7 @@ def locate(bodies: BodyPlan, pipeline: object, modules: Iterable[str]) -> None:
 
 
 def load(bodies: BodyPlan) -> BodyTypes:
+    interactive.load(bodies)
     if bodies.loaded is None:
         for module in bodies.modules:
             loading.import_referred(module)

@@ -83,6 +83,9 @@ class Signature:
                 parameters = parameters[1:]
         inner = inspect.unwrap(getattr(function, "func", function))
         self._namespace = getattr(inner, "__globals__", {})
+        if self._namespace.get("__name__") == "__main__":
+            # A pickled function brings only the names that its body uses.
+            self._namespace = vars(sys.modules["__main__"]) | self._namespace
         self._type_parameters = {
             variable.__name__: variable
             for owner in (code, inner)
@@ -96,7 +99,14 @@ class Signature:
         self.original = (
             self._parameter(annotations[1], spec.of) if spec.of and annotations[1:] else None
         )
+        self._of = spec.of
         self._check_result(spec, function)
+
+    @property
+    def split_input(self) -> Parameter:
+        """For a join: how to read the message that was split, whether or not it asks for that."""
+        assert self._of is not None
+        return self.original or self._parameter(Any, self._of)
 
     @classmethod
     def in_plan(cls, plan: Plan, spec: FilterSpec, code: Any) -> "Signature":

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duto.model.envelope import DEFAULT_PRIORITY, Envelope, Outgoing, pack, unpack_all
+from duto.model.envelope import DEFAULT_PRIORITY, Envelope, Outgoing, pack, unpack, unpack_all
 
 MAX_MESSAGES = 250
 MAX_BYTES = 128 * 1024
@@ -19,7 +19,7 @@ class Bundle(Struct, array_like=True, omit_defaults=True, gc=False, tag=1):
     """SQLite keeps this as MessagePack, by position: only ever add fields, at the end.
 
     Its messages are for one pipe, with one priority and the same groups. None has a delay, a
-    `ttl`, a `dedupe` or a blob, calls a join, or has been tried before.
+    `ttl`, a `dedupe` or a blob, calls a join, opens a job, or has been tried before.
     """
 
     pipe: str
@@ -46,6 +46,9 @@ class Bundle(Struct, array_like=True, omit_defaults=True, gc=False, tag=1):
         for envelope in envelopes:
             envelope.sent_at = self.sent_at
         return envelopes
+
+    def first_envelope(self) -> Envelope:
+        return unpack(self.packed[: int.from_bytes(self.sizes[:2])])
 
     def slice(self, start: int, stop: int | None = None) -> "Bundle":
         sizes = struct.unpack(f">{len(self)}H", self.sizes)
@@ -75,8 +78,8 @@ def is_small_claim(limit: int, count: int) -> bool:
 
 def is_plain(output: Outgoing) -> bool:
     envelope = output.envelope
-    return not (
-        output.delay or envelope.ttl or envelope.dedupe or envelope.blob or envelope.original
+    return not (output.delay or output.keep or envelope.original) and not (
+        envelope.ttl or envelope.dedupe or envelope.blob
     )
 
 

@@ -2,10 +2,23 @@
 
 import math
 import re
+from datetime import timedelta
+from typing import overload
 
 from duto.errors import MAX_SECONDS, UsageError
 
 _PIPE_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,79}")
+
+Seconds = float | timedelta
+
+
+@overload
+def in_seconds(span: Seconds) -> float: ...
+@overload
+def in_seconds(span: Seconds | None) -> float | None: ...
+def in_seconds(span: Seconds | None) -> float | None:
+    """What is no timedelta is left for `check_number`."""
+    return span.total_seconds() if isinstance(span, timedelta) else span
 
 
 def check_pipe_name(name: object) -> str:

@@ -31,10 +31,10 @@ _DERIVED_ID = re.compile(r"(.+)-[0-9a-f]{16}", re.DOTALL)
 
 
 class Membership(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """A message's place in the group that a join waits for."""
+    """A message's place in the group that a join waits for, or in a job."""
 
     join: str
-    """The pipe that the join reads."""
+    """The pipe that the join reads. For a job, the pipe of its replies, or empty."""
     group: str
     path: bytes
     """Sorts the group's parts depth-first."""
@@ -69,6 +69,8 @@ class Outgoing(msgspec.Struct, array_like=True, omit_defaults=True, gc=False, ta
     pipe: str
     envelope: Envelope
     delay: float = 0.0
+    keep: float | None = None
+    """Set on the message that opens a job: the seconds for which its outcome is kept."""
 
 
 pack = msgspec.msgpack.Encoder().encode

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
 from duto.errors import UsageError
-from duto.model.checks import check_number, check_whole
+from duto.model.checks import Seconds, check_number, check_whole, in_seconds
 from duto.model.envelope import MAX_HEADER_BYTES, MAX_KEY_BYTES, MAX_PRIORITY, Envelope, Outgoing
 
 T = TypeVar("T", covariant=True)
@@ -24,8 +24,8 @@ class Message(Generic[T]):
     key: str | None = None
     priority: int | None = None
     """0 to 7, and higher goes first. Left out, it is inherited, or else 3."""
-    delay: float | None = None
-    ttl: float | None = None
+    delay: Seconds | None = None
+    ttl: Seconds | None = None
     dedupe: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     id: str = ""
@@ -43,13 +43,14 @@ class Message(Generic[T]):
                 raise UsageError(f"{option} must be 1 to {MAX_KEY_BYTES:,} bytes of text.")
         if self.priority is not None:
             check_whole("priority", self.priority, 0, MAX_PRIORITY)
-        if self.delay is not None:
-            check_number("delay", self.delay, zero=True)
-        if self.ttl is not None:
-            check_number("ttl", self.ttl, zero=False)
-            if self.delay is not None and self.ttl <= self.delay:
+        delay, ttl = in_seconds(self.delay), in_seconds(self.ttl)
+        if delay is not None:
+            check_number("delay", delay, zero=True)
+        if ttl is not None:
+            check_number("ttl", ttl, zero=False)
+            if delay is not None and ttl <= delay:
                 raise UsageError(
-                    f"ttl={self.ttl} would end before delay={self.delay} does. "
+                    f"ttl={ttl} would end before delay={delay} does. "
                     "A ttl counts from the send, so make it the longer."
                 )
         if self.headers:
@@ -102,8 +103,8 @@ def apply_settings(message: Message[Any], outgoing: Outgoing) -> None:
     if message.headers:
         envelope.headers = {**(envelope.headers or {}), **message.headers}
     if message.ttl is not None:
-        envelope.ttl = message.ttl
+        envelope.ttl = in_seconds(message.ttl)
     if message.dedupe is not None:
         envelope.dedupe = message.dedupe
     if message.delay is not None:
-        outgoing.delay = message.delay
+        outgoing.delay = in_seconds(message.delay)

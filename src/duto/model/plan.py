@@ -96,6 +96,10 @@ class BodyPlan(Struct):
     """The pipes whose filter asks for a model."""
     pipeline: CodeRef | None = None
     modules: list[CodeRef] = []
+    pickled: bytes | None = None
+    """What was declared in a notebook or at the prompt. It goes only to child processes."""
+    pickled_code: dict[str, Any] = {}
+    """The filters in that, once it is loaded."""
     loaded: Any = None
     """The declarations themselves, in a process that calls filters."""
 
@@ -133,3 +137,5 @@ class RunOptions(Struct):
     lease: float = DEFAULT_LEASE_SECONDS
     grace: float = DEFAULT_GRACE_SECONDS
     log_format: str = "text"
+    is_quiet: bool = False
+    """Log only warnings and errors."""

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from duto.model.bundle import Bundle
 from duto.model.envelope import MIB, Envelope, Outgoing
+from duto.model.jobs import job_of
 
 CLAIM_BYTES = 8 * MIB
 """A claim or a page of messages ends with the message that takes it past this size.
@@ -118,6 +119,11 @@ class Settlement(Struct):
     """Those to queue again just as they were claimed."""
 
 
+def jobs_among(items: Iterable[Delivery | Bundle]) -> set[str]:
+    found = {job_of(item if isinstance(item, Bundle) else item.envelope) for item in items}
+    return {job for job in found if job is not None}
+
+
 class Claim(Struct):
     """A request for up to `limit` ready messages: highest priority first, then oldest."""
 
@@ -194,6 +200,8 @@ class Round(Struct, kw_only=True):
     lease: Lease
     number: int
     """Counts from 1, which opens the lease. Every round renews it."""
+    jobs: dict[str, str] = {}
+    """Stores: the jobs that must not have ended, each with its new progress or an empty text."""
     recover: bool = False
     """Put back the messages of expired leases. A receiver does so only for receivers."""
     outputs: list[Outgoing | Bundle] = []
@@ -209,7 +217,7 @@ class Round(Struct, kw_only=True):
     entries: list[Entry] = []
     """Stores: appended to their journals."""
     writes: list[Write] = []
-    """Stores: applied in order, as by `write`. Their versions are checked before any step."""
+    """Stores: applied in order, as by `write`. Their versions are checked after `jobs`."""
     last: bool = False
     """Close the lease, and put back unchanged whatever it still holds."""
 

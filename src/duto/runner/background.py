@@ -12,6 +12,7 @@ from msgspec import Struct
 from duto.errors import DutoError, explaining_shortage
 from duto.loading import import_path
 from duto.model.plan import Plan, RunOptions
+from duto.model.reports import RunReport
 from duto.runner.preflight import check_brokers, check_options
 from duto.system.channel import start_child
 from duto.worker.protocol import own_arguments
@@ -24,10 +25,11 @@ class Launch(Struct):
     arguments: list[bytes]
 
 
-class Report(Struct):
+class Notice(Struct):
     """Sent once the run has started, and again at its end."""
 
     error: str | None = None
+    report: RunReport | None = None
 
 
 class BackgroundRun:
@@ -37,13 +39,18 @@ class BackgroundRun:
         check_options(plan, options)
         check_brokers(plan)
         self._owner = os.getpid()
-        self._has_ended = False
+        self._ending: Notice | None = None
         with explaining_shortage():
-            self._child = start_child("duto.runner", plan.name, Report)
+            self._child = start_child("duto.runner", plan.name, Notice)
         atexit.register(self.stop)
         self._child.channel.send(Launch(plan, options, import_path(), own_arguments()))
-        if error := self._next_report().error:
-            self._end(error)
+        try:
+            first = self._next_notice()
+        except KeyboardInterrupt:
+            self._abort()
+            raise
+        if first != Notice():
+            self._end(first)
 
     def __enter__(self) -> Self:
         return self
@@ -56,28 +63,42 @@ class BackgroundRun:
         if os.getpid() == self._owner:
             with suppress(OSError):
                 self._child.channel.socket.shutdown(socket.SHUT_WR)
-            self.wait()
+            if self._ending is None:
+                self.wait()
 
-    def wait(self) -> None:
+    def wait(self) -> RunReport:
         """Block until the run ends, as one with `drain=True` does. Raises what ended it."""
-        if not self._has_ended:
-            self._end(self._next_report().error)
+        while self._ending is None:
+            if (notice := self._next_notice()) != Notice():
+                self._end(notice)
+        if self._ending.report is None:
+            raise DutoError(self._ending.error)
+        return self._ending.report
 
-    def _next_report(self) -> Report:
+    def _abort(self) -> None:
+        """As `stop`, but running calls are ended, and their messages handed back."""
+        if os.getpid() == self._owner and self._ending is None:
+            self._child.channel.send(None)
+            self.stop()
+
+    def _has_gone(self) -> bool:
+        return self._ending is not None or self._child.process.poll() is not None
+
+    def _next_notice(self) -> Notice:
         # On Windows, Ctrl-C cannot interrupt a wait on a socket.
         while os.name == "nt" and not select.select([self._child.channel.socket], [], [], 0.2)[0]:
             pass
         try:
-            report: Report = self._child.channel.next()
+            notice: Notice = self._child.channel.next()
         except EOFError:
             code = self._child.process.wait()
-            return Report(f"The runner died (exit code {code}). Nothing is lost: start it again.")
-        return report
+            return Notice(f"The runner died (exit code {code}). Nothing is lost: start it again.")
+        return notice
 
-    def _end(self, error: str | None) -> None:
-        self._has_ended = True
+    def _end(self, notice: Notice) -> None:
+        self._ending = notice
         atexit.unregister(self.stop)
         self._child.process.wait()
         self._child.release()
-        if error is not None:
-            raise DutoError(error)
+        if notice.error is not None:
+            raise DutoError(notice.error)

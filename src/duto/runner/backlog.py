@@ -1,6 +1,7 @@
 """Claimed messages in their order, single or in bundles, counted as messages."""
 
 from collections import deque
+from collections.abc import Iterator
 
 from duto.model.bundle import Bundle, count_of
 from duto.model.records import Claimed, Delivery
@@ -13,6 +14,9 @@ class Backlog:
 
     def __len__(self) -> int:
         return self._count
+
+    def __iter__(self) -> Iterator[Delivery | Bundle]:
+        return iter(self._items)
 
     def add(self, items: Claimed) -> None:
         self._items += items

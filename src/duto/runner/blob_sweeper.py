@@ -13,7 +13,9 @@ from duto.system import clock
 
 log = logging.getLogger("duto")
 
-SWEEP_SECONDS = 60.0
+SWEEP_SECONDS = (5.0, 60.0)
+REST_RATIO = 1000
+"""Between those bounds, sweeps are this many times as far apart as the last was long."""
 MAX_UNDELETED = 10_000
 """Past this many, blobs that slow storage has yet to delete are left for a sweep."""
 
@@ -36,6 +38,7 @@ class BlobSweeper:
         self._sweeping: Future[None] | None = None
         self._has_warned = False
         self._swept_at = clock.now()
+        self._sweep_took = 0.0
 
     def keeps(self, pipe: str) -> bool:
         return pipe in self._blob_stores
@@ -51,7 +54,8 @@ class BlobSweeper:
 
     def sweep_if_due(self, now: float) -> None:
         is_under_way = self._sweeping is not None and not self._sweeping.done()
-        if now - self._swept_at > SWEEP_SECONDS and not is_under_way:
+        rest = min(max(SWEEP_SECONDS[0], REST_RATIO * self._sweep_took), SWEEP_SECONDS[1])
+        if now - self._swept_at > rest and not is_under_way:
             self.sweep()
 
     def sweep(self) -> None:
@@ -73,3 +77,4 @@ class BlobSweeper:
                     sweep(self._blob_stores[pipe], broker, pipe)
         except Exception as error:
             log.warning("The blobs of %r were not swept: %s", pipe, error)
+        self._sweep_took = clock.now() - self._swept_at

@@ -14,8 +14,9 @@ from duto.brokers.interface import Queue
 from duto.brokers.waiting import wait_for_change
 from duto.errors import BrokerUnavailable
 from duto.model.text import duration
-from duto.runner.event_loop import EventLoop, Wakeup
+from duto.runner.event_loop import EventLoop
 from duto.system import clock
+from duto.system.wakeup import Wakeup
 
 log = logging.getLogger("duto")
 T = TypeVar("T")

@@ -11,6 +11,7 @@ from duto.model.bundle import bundled
 from duto.model.records import Claim, Depth, Lease, Reply, Round
 from duto.runner.broker_thread import BrokerThread
 from duto.runner.headroom import Headroom
+from duto.runner.jobs import CHECK_SECONDS, JobGuard
 from duto.runner.rounds import GATHER_SECONDS, RoundBuilder
 from duto.system import clock
 
@@ -25,6 +26,8 @@ class Reader(Protocol):
     def has_backlog(self) -> bool: ...
     def accept(self, claim: Claim, reply: Reply, round_seconds: float, now: float) -> None: ...
     def forget(self) -> None: ...
+    def held_jobs(self) -> set[str]: ...
+    def cancel(self, jobs: set[str]) -> None: ...
 
 
 class Committer:
@@ -36,12 +39,13 @@ class Committer:
         self.is_finished = False
         """The last round has been answered."""
         self._lease_seconds = lease.seconds
+        self._jobs = JobGuard()
         self._readers: dict[str, Reader] = {}
         self._depths: dict[str, Depth] = {}
         self._to_count: Mapping[str, int] = {}
         self._is_busy = self._is_carrying_results = self._is_finishing = False
         self._round_seconds = self._broker_time = self._replied_at = self._recovered_at = 0.0
-        self._started_at = -math.inf
+        self._started_at = self._jobs_checked_at = -math.inf
         self._in_contact_since = math.inf
 
     @property
@@ -108,30 +112,41 @@ class Committer:
         forwarded, round = self.rounds.seal(
             claims, self._to_count, recover=recover, last=self._is_finishing
         )
+        held_jobs = self._jobs_to_check(now)
 
-        def commit(broker: Queue) -> Reply | LeaseLost:
+        def commit(broker: Queue) -> tuple[Reply, set[str]] | LeaseLost:
             self._headroom.measure_if_due(broker)
             if forwarded:
                 broker.forward(forwarded)
                 forwarded.clear()
-            if isinstance(broker, Store):
-                round.outputs = bundled(round.outputs)
             round.recover &= not self.is_down()
             try:
-                return broker.exchange(round)
+                if not isinstance(broker, Store):
+                    return broker.exchange(round), set()
+                round.outputs = bundled(round.outputs)
+                return self._jobs.exchange(broker, round, held_jobs)
             except LeaseLost as lost:
                 return lost
 
-        def answered(reply: Reply | LeaseLost) -> None:
+        def answered(answer: tuple[Reply, set[str]] | LeaseLost) -> None:
             self._is_busy, self._is_carrying_results, self.is_finished = False, False, round.last
-            if isinstance(reply, LeaseLost):
-                self._lose_lease(reply)
+            if isinstance(answer, LeaseLost):
+                self._lose_lease(answer)
                 return
+            reply, cancelled = answer
             self._accept(round, reply)
+            for reader in self._readers.values() if cancelled else ():
+                reader.cancel(cancelled)
             if is_count:
                 self._to_count = {}
 
         self._thread.call(commit, answered)
+
+    def _jobs_to_check(self, now: float) -> set[str]:
+        if not self._jobs.has_jobs or now - self._jobs_checked_at < CHECK_SECONDS:
+            return set()
+        self._jobs_checked_at = now
+        return {job for reader in self._readers.values() for job in reader.held_jobs()}
 
     def _accept(self, round: Round, reply: Reply) -> None:
         now = clock.now()

@@ -26,18 +26,19 @@ LEAST_RECURSION_LIMIT = 1000
 def run(plan: Plan, options: RunOptions) -> Result:
     with explaining_shortage():
         fill_standard_descriptors()
-        return supervise(Runner(plan, options), options.log_format)
+        return supervise(Runner(plan, options), options)
 
 
 def supervise(
-    runner: Runner, log_format: str, on_start: Callable[[], None] = lambda: None
+    runner: Runner, options: RunOptions, on_start: Callable[[], None] = lambda: None
 ) -> Result:
     with ExitStack() as undo:
         undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
         sys.setrecursionlimit(max(sys.getrecursionlimit(), LEAST_RECURSION_LIMIT))
         logs.shield(log)
-        if handler := logs.show(log, log_format):
+        if handler := logs.show(log, options.log_format):
             undo.callback(log.removeHandler, handler)
+            handler.setLevel(logging.WARNING if options.is_quiet else logging.NOTSET)
         undo.enter_context(stopping_by(runner.request_stop))
         # The broker's thread gives up the GIL at each statement, and must not wait long for it.
         undo.callback(sys.setswitchinterval, sys.getswitchinterval())

@@ -73,6 +73,7 @@ class WorkerPool:
                 self._kill(worker, overdue)
             else:
                 worker.take_back_unstarted(now)
+                worker.pass_on_cancellations()
         self._shrink()
         if now >= self._restart_at:
             self._grow()

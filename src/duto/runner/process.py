@@ -13,8 +13,9 @@ from duto.system import clock
 from duto.system.channel import start_child
 from duto.system.resources import Usage, tree_usage
 from duto.worker.hop import timeout_error
+from duto.worker.jobs import Cancellations
 from duto.worker.loop import CANCEL_SECONDS
-from duto.worker.protocol import Assignment, Chunk, Ready, StartFailed, Stop, ToRunner
+from duto.worker.protocol import Assignment, Chunk, JobProgress, Ready, StartFailed, Stop, ToRunner
 from duto.worker.results import SHARED_BYTES, Finished, Progress
 
 CLOSE_SECONDS = 10.0
@@ -35,6 +36,7 @@ class WorkerProcess:
         self._child = start_child("duto.worker", spec.name, ToRunner, SHARED_BYTES)
         self._channel = self._child.channel
         self._progress = Progress(self._child.memory)
+        self._cancellations = Cancellations(self._child.memory)
         self.calls_left = spec.max_calls or math.inf
         self.is_ready = self.is_retiring = False
         self._spec = spec
@@ -104,6 +106,11 @@ class WorkerProcess:
                 self._record(self._progress.read(number))
                 self._scheduler.take_back(number, now)
 
+    def pass_on_cancellations(self) -> None:
+        for number in self._chunks:
+            for job in self._scheduler.cancelled_in(number):
+                self._cancellations.add(job)
+
     def kill(self, *, overdue: dict[int, float] | None = None) -> None:
         """End it and its children. Only the calls that are `overdue` are charged."""
         self._end()
@@ -156,6 +163,8 @@ class WorkerProcess:
                 finished.append(message.number)
                 if self._spec.is_serial:
                     self.calls_left -= len(message)
+            elif isinstance(message, JobProgress):
+                self._scheduler.note_progress(message.by_job)
             else:
                 self._usage = tree_usage(self._child.process.pid)  # Loading is no message's cost.
                 self.is_ready = isinstance(message, Ready)
@@ -193,6 +202,7 @@ class WorkerProcess:
         self._scheduler.close(list(self._chunks), clock.now())
         self._hang_up()
         self._progress.release()
+        self._cancellations.release()
         self._child.release()
 
     def _send(self, *messages: object) -> None:

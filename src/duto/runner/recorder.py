@@ -19,6 +19,7 @@ from duto.runner.failure_log import FailureLog
 from duto.runner.history import HistoryWriter
 from duto.runner.meter import Meter
 from duto.runner.plain_calls import outputs_of, steps_of
+from duto.runner.reporting import count_entering
 from duto.runner.rounds import ROUND_BYTES, RoundBuilder
 from duto.worker.results import Outcome, PlainCalls
 
@@ -88,6 +89,15 @@ class OutcomeRecorder:
                 self._spec.pipe, item if isinstance(item, Bundle) else PutBack(item)
             )
 
+    def discard(self, messages: Claimed) -> None:
+        """Those of a cancelled job."""
+        singles = [item for item in messages if isinstance(item, Delivery)]
+        self._source.remove(self._spec.pipe, [b for b in messages if isinstance(b, Bundle)])
+        self._remove(singles, self._source.lease)
+
+    def note_progress(self, by_job: Mapping[str, str]) -> None:
+        self._source.add_progress(by_job)
+
     def refuse(self, death: Death) -> None:
         """A message that is not to be run."""
         self._note(death.delivery, 0.0, Ending.DEAD, death.error)
@@ -146,7 +156,8 @@ class OutcomeRecorder:
     def _count(self, done: Claimed, outputs: list[Outgoing | Bundle], *, dropped: int) -> None:
         count = count_of(done)
         self._home.tally(self._spec.pipe, processed=count, dropped=dropped if self._spec.to else 0)
-        # A part that is parked at its join is neither load nor work for the join.
+        self._count_for_run("done", done)
+        # A part that is parked at its join, or a job's reply, is neither load nor work there.
         sent: Counter[str] = Counter()
         for output in outputs:
             if isinstance(output, Bundle):
@@ -158,6 +169,10 @@ class OutcomeRecorder:
         self._back_pressure.observe(done, outputs, sent)
         for pipe in self._spec.to:
             self._destination.change_load(pipe, sent[pipe])
+
+    def _count_for_run(self, kind: str, messages: Claimed) -> None:
+        self._home.count_for_run(self._spec.name, kind, count_of(messages))
+        self._home.count_for_run(self._spec.name, "entered", count_entering(messages))
 
     def _fail(self, delivery: Delivery, failure: Failure, took: float) -> None:
         attempt = delivery.attempts + 1
@@ -174,12 +189,14 @@ class OutcomeRecorder:
             return
         self._source.put_back(self._spec.pipe, fate)
         if not is_deferred:
+            self._home.count_for_run(self._spec.name, "retried", attempt == 1)
             what = f"failed attempt {attempt} of {self._spec.attempts}"
             self._warn(delivery, f"{what}, and runs again in {duration(fate.delay)}", failure)
 
     def _add_dead_letter(self, death: Death) -> None:
         self._source.add_dead_letter(self._spec.pipe, death)
         self._meter.count_consumed(1, 0, {})
+        self._count_for_run("dead", [death.delivery])
         what = "is a dead letter"
         self._failures.add(logging.ERROR, death.delivery, what, death.error, death.traceback)
 

@@ -1,10 +1,10 @@
-"""A runner's dealings with the catalog. These run on a broker's thread."""
+"""A runner's dealings with a broker, apart from its rounds. These run on a broker's thread."""
 
 import logging
 from typing import NamedTuple
 
 from duto.blobs.location import without_secrets
-from duto.brokers.interface import Queue, Store
+from duto.brokers.interface import EXPIRED_JOBS_A_CALL, FORMAT, Queue, Store
 from duto.control.catalog import Catalog, RunnerNote, live_runners
 from duto.errors import UsageError
 from duto.model.plan import FilterSpec, Plan
@@ -18,6 +18,8 @@ class Fleet(NamedTuple):
     paused: set[str]
     scaled: dict[str, int]
     runners: list[RunnerNote]
+    read_by: dict[str, str]
+    """The pipeline of each pipe's filter."""
 
     @property
     def served(self) -> set[str]:
@@ -26,7 +28,18 @@ class Fleet(NamedTuple):
 
 def read_fleet(broker: Queue) -> Fleet:
     catalog = Catalog(broker)
-    return Fleet(catalog.paused, catalog.scaled, live_runners(broker))
+    read_by = {pipe: recorded.pipeline for pipe, recorded in catalog.filters.items()}
+    return Fleet(catalog.paused, catalog.scaled, live_runners(broker), read_by)
+
+
+def is_current(broker: Queue) -> bool:
+    """Whether a runner can take a lease with no upgrade."""
+    return not isinstance(broker, Store) or broker.format() >= FORMAT
+
+
+def remove_expired_jobs(broker: Queue) -> bool:
+    """Some of them. True if there may be more."""
+    return isinstance(broker, Store) and broker.forget_jobs([]) >= EXPIRED_JOBS_A_CALL
 
 
 def register(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> None:

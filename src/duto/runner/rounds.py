@@ -24,6 +24,7 @@ from duto.model.records import (
 )
 from duto.runner.headroom import Headroom
 from duto.runner.history import UnwrittenHistory
+from duto.runner.reporting import Counts, RunRecord
 
 Action = Callable[[], None]
 
@@ -42,6 +43,7 @@ class _Contents:
     after_forward: list[Action] = field(default_factory=list)
     after_commit: list[Action] = field(default_factory=list)
     counted: Iterable[str] = ()
+    run_counts: Counts = field(default_factory=Counter)
 
 
 class RoundBuilder:
@@ -53,6 +55,8 @@ class RoundBuilder:
         self._history = UnwrittenHistory()
         self._overflow: list[tuple[int, Action]] = []
         self._forwarding: Counter[str] = Counter()
+        self._run: RunRecord | None = None
+        self._stores_run = False
         self._note: bytes | None = None
         self._sent_note: bytes | None = None
         self._output_pipes: set[str] = set()
@@ -100,6 +104,9 @@ class RoundBuilder:
         self._output_pipes.update(pipes)
         self._capacities |= capacities
 
+    def report_to(self, run: RunRecord, *, is_stored: bool) -> None:
+        self._run, self._stores_run = run, is_stored
+
     # Adding to the next round
 
     def when_room(self, size: int, add: Action) -> None:
@@ -144,6 +151,12 @@ class RoundBuilder:
         tally.dropped += dropped
         tally.failed += failed
 
+    def count_for_run(self, filter: str, kind: str, count: int) -> None:
+        self._next.run_counts[filter, kind] += count
+
+    def add_progress(self, by_job: Mapping[str, str]) -> None:
+        self._next.round.jobs |= by_job
+
     def add_history(self, batch: StepBatch) -> None:
         self._history.add(batch)
 
@@ -172,6 +185,8 @@ class RoundBuilder:
         if self._note != self._sent_note:
             round.note = self._sent_note = self._note
         round.entries += self._history.take_entries()
+        if self._run and self._stores_run:
+            round.writes += self._run.writes(sealed.run_counts, is_last=last)
         for pipe in self._loads:
             self._loads[pipe] += self._load_changes[pipe]
         self._load_changes.clear()
@@ -184,6 +199,8 @@ class RoundBuilder:
     def committed(self, depths: Mapping[str, Depth]) -> None:
         sealed = self._release_sealed()
         self._loads = {pipe: depths[pipe].load for pipe in sealed.counted}
+        if self._run:
+            self._run.add(sealed.run_counts)
         for action in sealed.after_commit:
             action()
 
@@ -193,6 +210,7 @@ class RoundBuilder:
         lease = Lease(new_id(), self.lease.seconds, self.lease.is_runner)
         self._next.round, self._next.after_commit = Round(lease=lease, number=1), []
         self._history.discard()
+        self._next.run_counts.clear()
         self._sent_note, self._loads = None, {}
         self._load_changes = Counter(o.pipe for hop in self._next.forwarded for o in hop.outputs)
 

@@ -16,6 +16,7 @@ from duto.control.upgrading import Obstacle, upgrade
 from duto.model.envelope import new_id
 from duto.model.plan import Plan, RunOptions
 from duto.model.records import Depth, Lease
+from duto.model.reports import RunReport
 from duto.model.text import counted
 from duto.model.topology import Topology
 from duto.runner.blob_sweeper import BlobSweeper
@@ -25,7 +26,8 @@ from duto.runner.drain import Drain
 from duto.runner.event_loop import EventLoop
 from duto.runner.pool import WorkerPool
 from duto.runner.preflight import check_brokers, check_options
-from duto.runner.registration import Fleet, read_fleet, register
+from duto.runner.registration import Fleet, is_current, read_fleet, register, remove_expired_jobs
+from duto.runner.reporting import RunRecord
 from duto.runner.running_filter import RunningFilter
 from duto.runner.scaling import Scaling
 from duto.runner.scheduler import FilterScheduler
@@ -37,6 +39,7 @@ SUPERVISE_SECONDS = 0.025
 IDLE_SECONDS = 0.25
 COUNT_SECONDS = 0.5
 FLEET_SECONDS = 0.5
+EXPIRY_SECONDS = 5.0
 DRAIN_COUNT_SECONDS = 0.05
 UPGRADE_RETRY_SECONDS = 0.5
 HAND_BACK_SECONDS = 3.0
@@ -48,6 +51,7 @@ class Result(NamedTuple):
     dead_pipes: list[str]
     """Those of its pipes that hold dead letters."""
     samples: list[Sample]
+    report: RunReport
 
 
 class Runner:
@@ -70,11 +74,12 @@ class Runner:
         self._committers: dict[str, Committer] = {}
         self._filters: dict[str, RunningFilter] = {}
         self._pools: dict[str, WorkerPool] = {}
-        self._fleet = Fleet(set(), {}, [])
+        self._fleet = Fleet(set(), {}, [], {})
         self._stop_requests = 0
         self._has_leases = self._is_open = self._is_drained = False
         self._is_reading_fleet = self._is_counting = False
         self._turned_at = self._supervised_at = self._counted_at = clock.now()
+        self._expiry_due: dict[str, float] = dict.fromkeys(self._own_urls, 0.0)
 
     def request_stop(self) -> None:
         """Safe in any thread or signal handler. The second request does not wait for calls."""
@@ -96,7 +101,7 @@ class Runner:
             finally:
                 self._close()
         dead = [pipe for pipe in self._filters if self._depth(pipe).dead]
-        return Result(self._is_drained, dead, list(self._scaling.samples))
+        return Result(self._is_drained, dead, list(self._scaling.samples), self._run.final_report())
 
     def _assemble(self) -> None:
         plan, options = self._plan, self._options
@@ -112,14 +117,20 @@ class Runner:
             filter = RunningFilter(plan, spec, options.log_format, *shared)
             self._filters[spec.pipe], self._pools[spec.pipe] = filter, filter.pool
         self._scaling = Scaling(plan, self._filters, options.workers)
+        self._run = RunRecord(self._scaling.id, plan.name, [spec.name for spec in self._specs])
 
     def _start(self, on_wait: Callable[[], None]) -> bool:
         """Claim nothing until every broker answers and every filter has loaded."""
         pools, threads = self._pools.values(), self._threads
-        self._read_fleet()
-        if not self._until(
-            lambda: all(pool.has_started for pool in pools) and not self._is_reading_fleet
-        ):
+        are_current: list[bool] = []
+        for url in self._own_urls:
+            threads[url].call(is_current, are_current.append)
+        if not self._until(lambda: len(are_current) == len(self._own_urls)):
+            return False
+        if all(are_current):  # So that others see this runner while it loads.
+            self._has_leases = True
+            self._update_notes()
+        if not self._until(lambda: all(pool.has_started for pool in pools)):
             return False
         # Only now, so that a runner whose code is broken never locks the older ones out.
         if not all(self._upgrade(threads[url], on_wait) for url in self._own_urls):
@@ -135,6 +146,9 @@ class Runner:
         if not self._until(lambda: len(registered) == len(threads) and not self._is_reading_fleet):
             return False
         self._is_open = True
+        is_stored = self._plan.traits[self._plan.url].is_store
+        self._committers[self._plan.url].rounds.report_to(self._run, is_stored=is_stored)
+        self._remove_expired_jobs(clock.now())
         for filter in self._filters.values():
             filter.open()
         self._loop.wake()
@@ -189,6 +203,7 @@ class Runner:
                 self._update_notes()
                 self._read_fleet()
                 self._sweeper.sweep_if_due(now)
+                self._remove_expired_jobs(now)
         self._sample(clock.now(), last=True)
         if self._is_drained:
             self._sweeper.sweep()
@@ -250,6 +265,7 @@ class Runner:
             os.getpid(),
             workers={pipe: len(pool.active) for pipe, pool in pools},
             start_errors={pipe: pool.start_error for pipe, pool in pools if pool.start_error},
+            is_loading=not all(pool.has_started for _, pool in pools),
         )
         for url in self._own_urls:
             self._committers[url].rounds.set_note(msgspec.json.encode(note))
@@ -257,7 +273,9 @@ class Runner:
     def _read_fleet(self) -> None:
         def follow(fleet: Fleet) -> None:
             self._is_reading_fleet, self._fleet = False, fleet
+            elsewhere = {pipe for pipe, name in fleet.read_by.items() if name != self._plan.name}
             for pipe, filter in self._filters.items():
+                filter.follow_jobs_into(elsewhere)
                 filter.share_among(sum(pipe in runner.workers for runner in fleet.runners))
             if not self._stop_requests and not self._is_drained and self._has_leases:
                 self._scaling.obey(fleet.scaled, fleet.paused)
@@ -265,6 +283,14 @@ class Runner:
         if not self._is_reading_fleet:
             self._is_reading_fleet = True
             self._threads[self._plan.url].call(read_fleet, follow)
+
+    def _remove_expired_jobs(self, now: float) -> None:
+        def plan_next(url: str, has_more: bool) -> None:
+            self._expiry_due[url] = clock.now() + (0 if has_more else EXPIRY_SECONDS)
+
+        for url in [url for url, due in self._expiry_due.items() if due <= now]:
+            self._expiry_due[url] = math.inf
+            self._threads[url].call(remove_expired_jobs, partial(plan_next, url))
 
     def _wind_down(self, is_orderly: bool) -> None:
         pools = self._pools.values()

@@ -96,6 +96,9 @@ class RunningFilter:
     def share_among(self, runners: int) -> None:
         self._back_pressure.share_among(runners)
 
+    def follow_jobs_into(self, pipes: set[str]) -> None:
+        self._scheduler.follow_jobs_into(pipes)
+
     def set_paused(self, is_paused: bool) -> None:
         if is_paused != self._is_paused:
             self._is_paused = is_paused

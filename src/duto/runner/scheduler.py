@@ -4,11 +4,12 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Protocol
 
 from duto.constraint.samples import Activity
 from duto.model.bundle import Bundle, count_of
+from duto.model.jobs import job_of
 from duto.model.plan import FilterSpec
 from duto.model.policy import ISOLATING_STRIKES, Failure, Verdict, unfit_to_run
 from duto.model.records import (
@@ -18,6 +19,7 @@ from duto.model.records import (
     Delivery,
     Reply,
     deliveries,
+    jobs_among,
     most_suspects,
 )
 from duto.runner.backlog import Backlog
@@ -85,6 +87,8 @@ class FilterScheduler:
         self._is_pipe_empty = False
         self._ready_at = math.inf
         self._full_pipe: str | None = None
+        self._cancelled: set[str] = set()
+        self._read_elsewhere: list[str] = []
 
     @property
     def waiting(self) -> int:
@@ -288,13 +292,49 @@ class FilterScheduler:
         number = next(self._chunk_numbers)
         self._running[number] = running = _Running(Backlog(messages), now)
         reserved_places = len(running.unfinished) if self._limits.has_capacities else 0
-        return Chunk(number, messages, now + CHUNK_DEADLINE_SECONDS, reserved_places)
+        deadline = now + CHUNK_DEADLINE_SECONDS
+        return Chunk(number, messages, deadline, reserved_places, self._read_elsewhere)
+
+    # Jobs
+
+    def follow_jobs_into(self, pipes: set[str]) -> None:
+        """Pipes that other pipelines read."""
+        self._read_elsewhere = [pipe for pipe in self._spec.to if pipe in pipes]
+
+    def held_jobs(self) -> set[str]:
+        running = (chunk.unfinished for chunk in self._running.values())
+        return jobs_among(chain(self._waiting, *self._suspects, *running))
+
+    def cancel(self, jobs: set[str]) -> None:
+        """Start no more of their calls, and discard the results of those under way."""
+        self._cancelled = (self._cancelled | jobs) & self.held_jobs()
+        self._waiting = Backlog(self._without_cancelled(self._waiting.take()))
+        suspects = [deliveries(self._without_cancelled([*half])) for half in self._suspects]
+        self._suspects = deque(filter(None, suspects))
+
+    def cancelled_in(self, number: int) -> set[str]:
+        return self._cancelled and self._cancelled & jobs_among(self._running[number].unfinished)
+
+    def note_progress(self, by_job: dict[str, str]) -> None:
+        self._recorder.note_progress(by_job)
+
+    def _without_cancelled(self, messages: Claimed) -> Claimed:
+        if not self._cancelled:
+            return messages
+        kept: Claimed = []
+        cancelled: Claimed = []
+        for item in messages:
+            (cancelled if jobs_among([item]) & self._cancelled else kept).append(item)
+        if cancelled:
+            self.held -= count_of(cancelled)
+            self._recorder.discard(cancelled)
+        return kept
 
     # What workers report
 
     def record(self, number: int, results: PlainCalls | Outcomes) -> None:
         """The results of a chunk's next messages."""
-        chunk, suspects = self._running[number], []
+        chunk = self._running[number]
         took = results.took if isinstance(results, PlainCalls) else [o.took for o in results.each]
         if not took:
             return
@@ -308,10 +348,21 @@ class FilterScheduler:
         if chunk.is_held:
             if isinstance(results, PlainCalls):
                 self._recorder.record_plain(messages, results)
+                self.held -= len(took)
             else:
-                suspects = self._recorder.record(deliveries(messages), *results)
-            self._failed_together += suspects
-            self.held -= len(took) - len(suspects)
+                self._record_outcomes(deliveries(messages), results)
+
+    def _record_outcomes(self, given: list[Delivery], results: Outcomes) -> None:
+        outcomes = results.each
+        if self._cancelled:
+            pairs = zip(given, outcomes, strict=True)
+            outcomes = [
+                outcome for d, outcome in pairs if job_of(d.envelope) not in self._cancelled
+            ]
+            given = deliveries(self._without_cancelled([*given]))
+        suspects = self._recorder.record(given, outcomes, results.size)
+        self._failed_together += suspects
+        self.held -= len(given) - len(suspects)
 
     def fail(self, number: int, error: str, kind: str, took: float, *, is_shared: bool) -> None:
         """The chunk's present call died or overran, perhaps by another's fault if `is_shared`."""
@@ -348,7 +399,7 @@ class FilterScheduler:
     def _requeue(self, chunk: _Running, keep: int, now: float) -> None:
         kept, unstarted = chunk.unfinished.take(keep), chunk.unfinished.take()
         chunk.unfinished.add(kept)
-        if unstarted and chunk.is_held:
+        if chunk.is_held and (unstarted := self._without_cancelled(unstarted)):
             if isinstance(unstarted[0], Delivery) and unstarted[0].alone:
                 self._suspects.appendleft(deliveries(unstarted))
             else:

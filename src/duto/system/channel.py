@@ -4,6 +4,7 @@ import mmap
 import socket
 import subprocess
 import sys
+import threading
 from collections import deque
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -36,15 +37,17 @@ class Channel:
         self._received = bytearray()
         self._unsent: deque[memoryview] = deque()
         self._unread: deque[Any] = deque()
+        self._sending = threading.Lock()
 
     def send(self, *messages: object) -> bool:
-        """Send what the socket will take now. False if `flush` has more to do."""
+        """From any thread, send what the socket will take now. False if `flush` has more to do."""
         packed = list(map(msgspec.msgpack.encode, messages))
         pieces = [piece for data in packed for piece in (len(data).to_bytes(_HEADER_BYTES), data)]
         # Small ones go in one write, and large ones are not copied.
         is_small = sum(map(len, packed)) < _READ_BYTES
-        self._unsent += map(memoryview, [b"".join(pieces)] if is_small else pieces)
-        return self.flush()
+        with self._sending:
+            self._unsent += map(memoryview, [b"".join(pieces)] if is_small else pieces)
+            return self.flush()
 
     def flush(self) -> bool:
         try:

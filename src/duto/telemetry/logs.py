@@ -10,12 +10,14 @@ from typing import Any
 
 import msgspec
 
+from duto.model.records import Delivery
 from duto.model.text import printable, storable
 
 FORMATS = ("text", "json")
 MAX_LINE_CHARACTERS = 100_000
 
-current_trace: ContextVar[str | None] = ContextVar("duto_trace", default=None)
+current_delivery: ContextVar[Delivery | None] = ContextVar("duto_delivery", default=None)
+"""What the present call was given, unless that is a batch."""
 
 
 def tag_records(filter_name: str) -> None:
@@ -24,7 +26,10 @@ def tag_records(filter_name: str) -> None:
 
     def make(*arguments: Any, **keywords: Any) -> logging.LogRecord:
         record = make_plain(*arguments, **keywords)
-        vars(record).update(duto_filter=filter_name, duto_trace=current_trace.get())
+        delivery = current_delivery.get()
+        vars(record).update(
+            duto_filter=filter_name, duto_trace=delivery and delivery.envelope.trace
+        )
         return record
 
     logging.setLogRecordFactory(make)

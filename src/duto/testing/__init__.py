@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from duto.api.dead import DeadLetter
 from duto.api.pipeline import Pipeline
 from duto.brokers import SQLITE_PREFIX
 from duto.brokers.stores.sqlite import SqliteStore
@@ -31,15 +32,6 @@ __all__ = ["DeadLetter", "Result", "run"]
 
 _CLAIM = 1000
 _MAX_DEFERS = 1000
-
-
-@dataclass(frozen=True)
-class DeadLetter:
-    pipe: str
-    body: Any
-    error: str
-    traceback: str
-    attempts: int
 
 
 @dataclass(frozen=True)
@@ -94,7 +86,7 @@ def _run(app: Pipeline, inputs: Mapping[str, Iterable[Any]]) -> Result:
         for pipe, messages in inputs.items():
             app.pipe(pipe).send_many(messages)
         trial.drain()
-        return trial.result()
+        return trial.result(app)
 
 
 class _Trial:
@@ -119,17 +111,13 @@ class _Trial:
             for pipe, claimed in reply.claimed.items():
                 self._handle(self._callers[pipe], deliveries(claimed), reply.now)
 
-    def result(self) -> Result:
+    def result(self, app: Pipeline) -> Result:
         self._skipped += 2 * MAX_SECONDS  # So that delayed outputs show too.
         outputs = {
             pipe: [self._body(pipe, envelope) for envelope in self.store.peek(pipe)]
             for pipe in sorted({*self._plan.pipes, *self.store.pipes()} - set(self._callers))
         }
-        dead = [
-            DeadLetter(pipe, self._body(pipe, d.envelope), d.error, d.traceback, d.attempts)
-            for pipe in self._callers
-            for d in self.store.dead_letters(pipe)
-        ]
+        dead = [letter for pipe in self._callers for letter in app.pipe(pipe).dead()]
         return Result(outputs, dead)
 
     def _body(self, pipe: str, envelope: Envelope) -> Any:

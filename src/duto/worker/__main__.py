@@ -4,6 +4,7 @@ import errno
 import gc
 import io
 import logging
+import mmap
 import os
 import socket
 import sys
@@ -12,13 +13,14 @@ from contextlib import suppress
 
 from duto import loading, system
 from duto.errors import UsageError
+from duto.loading import interactive
 from duto.system.channel import Channel
 from duto.system.exiting import exit_now, exit_soon
 from duto.system.signals import leave_stops_to_parent
 from duto.telemetry import logs, spans
 from duto.worker.caller import Caller
 from duto.worker.hop import Hop
-from duto.worker.protocol import Assignment, Ready, StartFailed, ToWorker
+from duto.worker.protocol import Assignment, JobProgress, Ready, StartFailed, ToWorker
 from duto.worker.results import Progress
 from duto.worker.serving import die, serve
 from duto.worker.traced import TracedHop
@@ -32,7 +34,11 @@ def _build(assignment: Assignment) -> Caller:
     loading.url_overrides[plan.name, plan.declared_url] = plan.url
     if plan.entry is not None:
         loading.import_referred(plan.entry)
-    code = loading.load(plan.code[spec.name], spec.name)
+    if spec.name in plan.code:
+        code = loading.load(plan.code[spec.name], spec.name)
+    else:
+        interactive.load(plan.bodies)
+        code = plan.bodies.pickled_code[spec.name]
     logs.tag_records(spec.name)
     logs.show(logging.getLogger(), assignment.log_format)
     hop = TracedHop if spans.are_wanted() else Hop
@@ -42,7 +48,7 @@ def _build(assignment: Assignment) -> Caller:
     return caller
 
 
-def _work(channel: Channel, progress: Progress) -> None:
+def _work(channel: Channel, memory: mmap.mmap) -> None:
     assignment = channel.next()
     try:
         caller = _build(assignment)
@@ -54,11 +60,12 @@ def _work(channel: Channel, progress: Progress) -> None:
         # gevent has patched the module, and a plain socket would block all its threads.
         channel.socket = socket.socket(fileno=channel.socket.detach())
         channel.socket.setblocking(True)
+    caller.hop.jobs.connect(memory, lambda by_job: channel.send(JobProgress(by_job)))
     services = threading.enumerate()
     gc.freeze()  # What loading made is not searched for cycles again and again.
     channel.send(Ready())
     try:
-        serve(caller, channel, progress)
+        serve(caller, channel, Progress(memory))
     except EOFError as error:
         if getattr(error.__cause__, "errno", None) in (errno.EBADF, errno.ENOTSOCK):
             logs.write_line(
@@ -82,7 +89,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or a killed worker's prints would be lost.
     with connection, suppress(EOFError):
-        _work(Channel(connection, ToWorker), Progress(memory))
+        _work(Channel(connection, ToWorker), memory)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from typing import Any
 from duto.loading.signatures import function_of, is_async
 from duto.model.records import Delivery
 from duto.system import forks
+from duto.worker.current import current_host
 from duto.worker.hop import Hop
 from duto.worker.loop import EventLoop, Job, thread_pool
 from duto.worker.results import Outcome
@@ -33,6 +34,7 @@ class Caller:
         except BaseException:
             self.loop.close()
             raise
+        self.context.run(current_host.set, self.hop)
         self.hop.run_in_loop = self._run_in_loop
         if owns_process:
             self.hop.interrupts = ()

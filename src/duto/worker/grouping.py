@@ -1,12 +1,16 @@
-"""Giving a hop's outputs their places in the groups that joins wait for."""
+"""Giving a hop's outputs their places in the groups that joins wait for, and in its job."""
 
 from collections.abc import Container, Mapping
 
 from duto.model.envelope import Membership, Outgoing
+from duto.model.jobs import is_job
 
 
 class Grouping:
-    """For one hop. `callers` open its new groups, outer ones first."""
+    """For one hop. `callers` open its new groups, outer ones first.
+
+    `regions` has the pipes in which parts travel, by the `join` of their membership.
+    """
 
     def __init__(
         self,
@@ -34,6 +38,8 @@ class Grouping:
             groups = output.envelope.groups or ()
             if arrived := [member for member in groups if member.join == output.pipe]:
                 output.envelope.groups = arrived
+                if is_job(arrived[0].group):
+                    output.envelope.dedupe = None  # Or one job's reply could displace another's.
 
     def _add_members(self, member: Membership, outputs: list[Outgoing], *, is_last: bool) -> None:
         region, before = self._regions.get(member.join, ()), self._placed.get(member.group, 0)

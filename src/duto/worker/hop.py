@@ -12,48 +12,26 @@ from duto.blobs import MissingBlob
 from duto.codecs import BodyError
 from duto.errors import UsageError
 from duto.loading.signatures import Parameter, Signature
-from duto.model.bundle import MAX_MEMBER_BYTES, Bundle, Bundler
-from duto.model.envelope import MIB, Envelope, Outgoing, pack, unpack
+from duto.model.bundle import MAX_MEMBER_BYTES
+from duto.model.envelope import Envelope, Outgoing, pack
+from duto.model.jobs import job_of
 from duto.model.message import Message, delivered
 from duto.model.plan import FilterSpec, Plan
 from duto.model.policy import Failure, Verdict
 from duto.model.records import Delivery
 from duto.system import forks
-from duto.telemetry.logs import current_trace
+from duto.telemetry.logs import current_delivery
+from duto.worker.current import current_batch
 from duto.worker.failures import Refused, failure_of
-from duto.worker.grouping import Grouping
+from duto.worker.jobs import JobLink
 from duto.worker.loop import Job
+from duto.worker.outputs import Split, route
 from duto.worker.results import Outcome
 from duto.worker.routing import Router
-
-LOOSE_OUTPUTS = 1000
-MAX_OUTPUTS = 1_000_000
-MAX_OUTPUT_BYTES = 512 * MIB
-MAX_SETTINGS_BYTES = 180 * MIB
-"""Of all but the bodies. PostgreSQL is sent ids and keys as JSON, of at most 256 MiB."""
 
 
 def timeout_error(spec: FilterSpec) -> str:
     return f"Timeout: the call overran timeout={spec.timeout:g} s"
-
-
-def within_limits(outcome: Outcome) -> bytes:
-    """The outcome, packed. A hop is one commit, so one that no commit could carry is refused."""
-    if len(packed := pack(outcome)) <= MAX_SETTINGS_BYTES:
-        return packed
-    buffers = sum(
-        len(o.packed if isinstance(o, Bundle) else o.envelope.body) for o in outcome.outputs
-    )
-    if len(packed) <= min(MAX_OUTPUT_BYTES, buffers + MAX_SETTINGS_BYTES):
-        return packed
-    return pack(Outcome([], outcome.took, Failure(Verdict.REJECT, _too_much())))
-
-
-def _too_much() -> str:
-    return (
-        f"One call gave over {MAX_OUTPUTS:,} messages, {MAX_OUTPUT_BYTES // MIB:,} MiB in all, or "
-        f"{MAX_SETTINGS_BYTES // MIB:,} MiB of ids, keys and headers. Split the work in two stages."
-    )
 
 
 # Cached, since asking an abstract class would slow every hop.
@@ -73,6 +51,7 @@ class Hop:
 
     def __init__(self, plan: Plan, spec: FilterSpec, code: Any, *, bundles: bool = True) -> None:
         self.spec = spec
+        self.jobs = JobLink()
         self._pid = os.getpid()
         self._signature = Signature.in_plan(plan, spec, code)
         self._router = Router(plan, spec, bundles=bundles)
@@ -85,8 +64,19 @@ class Hop:
         """What the filter's own `close` gives, which may need awaiting."""
         return self._instance.close() if hasattr(self._instance, "close") else None
 
+    def follow_jobs_into(self, pipes: list[str]) -> None:
+        self._router.read_elsewhere = pipes
+
+    def message_of(self, delivery: Delivery) -> Message[Any]:
+        """With a body of its own, since the call may have changed the one that it was given."""
+        parameter = self._signature.split_input if self.spec.of else self._input
+        message: Message[Any] = self._value(
+            parameter._replace(wants_message=True), delivery.envelope, delivery
+        )
+        return message
+
     def call_one(self, delivery: Delivery) -> Outcome:
-        current_trace.set(delivery.envelope.trace)
+        current_delivery.set(delivery)
         try:
             return self._finish(delivery, self._function(*self._arguments(delivery)))
         except BaseException as error:
@@ -97,7 +87,7 @@ class Hop:
         source = delivery.envelope
         if delivery.attempts or source.groups or source.dedupe or source.blob:
             return self.call_one(delivery)
-        current_trace.set(source.trace)
+        current_delivery.set(delivery)
         try:
             result = self._function(self._value(self._input, source, delivery))
             if forks.is_child or not _is_ordinary(type(result)):
@@ -138,7 +128,7 @@ class Hop:
 
     async def call_async(self, deliveries: list[Delivery]) -> list[Outcome]:
         if self.spec.batch is None:
-            current_trace.set(deliveries[0].envelope.trace)
+            current_delivery.set(deliveries[0])
             try:
                 result = self._function(*self._arguments(deliveries[0]))
             except BaseException as error:
@@ -159,15 +149,10 @@ class Hop:
         limit = asyncio.timeout(self.spec.timeout)
         try:
             async with limit:
-                if inspect.isawaitable(result):
-                    result = await result
-                while type(result) is CoroutineType:  # An async wrapper that does not await.
-                    result = await result
-                if batch is not None:
-                    return batch.finish(result)
-                if isinstance(result, AsyncGenerator):
-                    return [await self._split_async(deliveries[0], result)]
-                return [self._outcome(deliveries[0], result)]
+                if job_of(deliveries[0].envelope) is None:
+                    return await self._outcomes(deliveries[0], batch, result)
+                with self.jobs.cancelling(asyncio.current_task(), deliveries):
+                    return await self._outcomes(deliveries[0], batch, result)
         except BaseException as error:
             if limit.expired():
                 failure = Failure(Verdict.RETRY, timeout_error(self.spec), kind="timeout")
@@ -180,8 +165,21 @@ class Hop:
                     outcome.failure.verdict = Verdict.CULPRIT_UNKNOWN
             return [outcome] if batch is None else batch.fail(outcome)
 
+    async def _outcomes(
+        self, first: Delivery, batch: "_Batch | None", result: Any
+    ) -> list[Outcome]:
+        if inspect.isawaitable(result):
+            result = await result
+        while type(result) is CoroutineType:  # An async wrapper that does not await.
+            result = await result
+        if batch is not None:
+            return batch.finish(result)
+        if isinstance(result, AsyncGenerator):
+            return [await self._split_async(first, result)]
+        return [self._outcome(first, result)]
+
     async def _split_async(self, delivery: Delivery, values: AsyncGenerator[Any, Any]) -> Outcome:
-        split = _Split(self._router, delivery.envelope)
+        split = Split(self._router, delivery.envelope, self.jobs)
         try:
             async for value in values:
                 split.add(value)
@@ -223,7 +221,7 @@ class Hop:
     def _outcome(self, delivery: Delivery, result: Any) -> Outcome:
         source = delivery.envelope
         if type(result) is GeneratorType:
-            split = _Split(self._router, source)
+            split = Split(self._router, source, self.jobs)
             for value in result:
                 split.add(value)
             forks.end_if_forked_from(self._pid)
@@ -232,7 +230,7 @@ class Hop:
             forks.end_if_forked_from(self._pid)
         outputs: list[Outgoing] = []
         if result is not None:
-            _route(self._router, source, result, outputs)
+            route(self._router, source, result, outputs)
         return self._router.seal(source, outputs)
 
     def _failed(self, error: BaseException) -> Outcome:
@@ -242,62 +240,11 @@ class Hop:
         return Outcome([], failure=failure_of(error))
 
 
-def _route(
-    router: Router, source: Envelope, value: Any, outputs: list[Outgoing], before: int = 0
-) -> None:
-    if type(value) is CoroutineType:
-        value.close()
-        raise Refused("One of the filter's outputs is a coroutine. Await it first.")
-    try:
-        router.add(source, value, outputs, before)
-    except UsageError as error:
-        raise Refused(error) from None
-
-
-class _Split:
-    """The outputs of a generator, which must end before they exhaust the memory."""
-
-    def __init__(self, router: Router, source: Envelope) -> None:
-        self._router = router
-        self._source = source
-        self._outputs: list[Outgoing] = []
-        self._bytes = 0
-        # Past `LOOSE_OUTPUTS` they are packed as they come, which takes a third of the memory.
-        self._grouping: Grouping | None = None
-        self._bundler = Bundler()
-        self._pipes: list[str] = []
-
-    def add(self, value: Any) -> None:
-        outputs, before = self._outputs, len(self._outputs)
-        _route(self._router, self._source, value, outputs, len(self._pipes))
-        for output in outputs[before:]:
-            self._bytes += len(output.envelope.body)
-        if len(outputs) + len(self._pipes) > MAX_OUTPUTS or self._bytes > MAX_OUTPUT_BYTES:
-            raise Refused(_too_much())
-        if len(outputs) >= LOOSE_OUTPUTS and self._router.has_bundles:
-            self._pack(is_last=False)
-
-    def _pack(self, *, is_last: bool) -> None:
-        outputs, self._outputs = self._outputs, []
-        self._pipes += [output.pipe for output in outputs]
-        self._grouping = self._grouping or self._router.grouping(self._source)
-        self._grouping.place(outputs, is_last=is_last)
-        for output in outputs:
-            if output.envelope.headers or output.envelope.key is not None:
-                unpack(pack(output.envelope))  # The runner checks the types only of single ones.
-            self._bundler.add(output)
-
-    def outcome(self) -> Outcome:
-        if not self._pipes:
-            return self._router.seal(self._source, self._outputs)
-        self._pack(is_last=True)
-        return Outcome(self._router.with_blobs(self._bundler.finish()), pipes=pack(self._pipes))
-
-
 class _Batch:
     """A batch call's messages. One that does not fit the annotation fails without the others."""
 
     def __init__(self, hop: Hop, deliveries: list[Delivery]) -> None:
+        current_batch.set(deliveries)
         self._hop = hop
         self._outcomes: dict[int, Outcome] = {}
         self._passed: dict[int, Delivery] = {}

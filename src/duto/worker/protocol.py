@@ -33,6 +33,8 @@ class Chunk(Struct, tag=True):
     """On the monotonic clock. After it, a serial worker starts no further call of this chunk."""
     max_outputs: int = 0
     """Nor does it once the chunk has given this many, unless that is 0."""
+    read_elsewhere: list[str] = []
+    """The filter's output pipes that another pipeline reads. Jobs go on in those."""
 
 
 class Stop(Struct, tag=True):
@@ -48,5 +50,9 @@ class StartFailed(Struct, tag=True):
     is_usage: bool
 
 
+class JobProgress(Struct, tag=True):
+    by_job: dict[str, str]
+
+
 ToWorker = Assignment | Chunk | Stop
-ToRunner = Ready | StartFailed | Finished
+ToRunner = Ready | StartFailed | Finished | JobProgress

@@ -16,6 +16,7 @@ from msgspec import Struct
 from duto.model.bundle import Bundle
 from duto.model.envelope import MIB, Outgoing, as_array
 from duto.model.policy import Failure, Verdict
+from duto.worker.jobs import CANCELLATION_BYTES
 
 SHARED_BYTES = 2 * MIB
 MAX_CHUNK = 4000
@@ -109,7 +110,7 @@ class Progress:
         self._is_async = view[16:24]
         self.sizes = view[24 : 24 + column].cast("I")
         self.took = view[24 + column : 24 + 2 * column].cast("f")
-        self.packed = view[24 + 2 * column :]
+        self.packed = view[24 + 2 * column : -CANCELLATION_BYTES]
 
     @property
     def is_async(self) -> bool:

@@ -15,10 +15,12 @@ from duto.model.envelope import (
     fingerprint,
     qualified_id,
 )
+from duto.model.jobs import job_leaves_store, job_of
 from duto.model.message import Message, apply_settings
 from duto.model.plan import FilterSpec, Plan
 from duto.model.text import listed
 from duto.model.topology import Topology
+from duto.worker.failures import Refused
 from duto.worker.grouping import Grouping
 from duto.worker.results import Outcome
 
@@ -46,6 +48,8 @@ class Router:
             (join.pipe for join in topology.joins if join.of == spec.pipe),
             key=lambda pipe: -len(self._regions[pipe]),
         )
+        self._read_here = {pipe for pipe in (*spec.to, *self._opens) if pipe in topology.readers}
+        self.read_elsewhere: list[str] = []
         self._has_warned = False
         self._reads_store = plan.reads_store(spec)
         self._blob_stores = {
@@ -53,7 +57,7 @@ class Router:
             for pipe in (spec.pipe, *spec.to, *self._opens)
             if (blob_store := blob_store_of(pipe, plan.url_of(pipe), plan.pipes[pipe]))
         }
-        is_one_broker = plan.output_url(spec) == plan.url_of(spec.pipe)
+        self._is_one_broker = is_one_broker = plan.output_url(spec) == plan.url_of(spec.pipe)
         self._writer = Writer.HOP if is_one_broker else Writer.SENDER
         self.has_bundles = bundles and is_one_broker and self._reads_store
         self.has_plain_outputs = self.has_bundles and len(spec.to) <= 1 and not self._opens
@@ -105,19 +109,30 @@ class Router:
                 output.envelope.id = derived_id(parent, source.trace, position, output.pipe)
         if source.groups or self._opens:
             self.grouping(source).place(outputs, is_last=True)
+            if not self._is_one_broker and job_of(source):
+                _refuse_to_carry_job(outputs)
         return Outcome(self.with_blobs([*outputs]))
 
     def with_blobs(self, outputs: list[Outgoing | Bundle]) -> list[Outgoing | Bundle]:
         for output in outputs if self._blob_stores else ():
             if isinstance(output, Outgoing):
                 blob_store, envelope = self._blob_stores[output.pipe], output.envelope
-                if len(envelope.body) > blob_store.threshold:
-                    envelope.body, envelope.blob = b"", blob_store.put(envelope.body, self._writer)
+                if len(envelope.body) <= blob_store.threshold:
+                    continue
+                if job_of(envelope) and envelope.groups and envelope.groups[0].join == output.pipe:
+                    envelope.blob = blob_store.put_reply(envelope.body, envelope.trace)
+                else:
+                    envelope.blob = blob_store.put(envelope.body, self._writer)
+                envelope.body = b""
         return outputs
 
     def grouping(self, source: Envelope) -> Grouping:
         callers = [Outgoing(join, self._caller(source, join)) for join in self._opens]
-        return Grouping(source.groups or [], callers, self._regions)
+        groups, regions = source.groups or [], self._regions
+        if job_of(source):
+            reply = groups[0].join
+            regions = {**regions, reply: {*self._read_here, *self.read_elsewhere, reply}}
+        return Grouping(groups, callers, regions)
 
     def _caller(self, source: Envelope, join: str) -> Envelope:
         return Envelope(
@@ -140,3 +155,9 @@ class Router:
                     f"(declared: {listed(self._spec.to)}). Add it to the filter's `to`."
                 )
         return tuple(pipe for pipe in self._spec.to if pipe in names)
+
+
+def _refuse_to_carry_job(outputs: list[Outgoing]) -> None:
+    for output in outputs:
+        if job_of(output.envelope):
+            raise Refused(str(job_leaves_store(output.pipe)))

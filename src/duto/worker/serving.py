@@ -1,7 +1,6 @@
 """The ways in which a worker takes chunks: one call after another, in threads, or in tasks."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
@@ -14,8 +13,8 @@ from duto.system.channel import Channel
 from duto.system.exiting import exit_now
 from duto.telemetry.logs import write_line
 from duto.worker.caller import Caller
-from duto.worker.hop import within_limits
 from duto.worker.loop import thread_pool
+from duto.worker.outputs import within_limits
 from duto.worker.protocol import Chunk
 from duto.worker.results import IS_OUTCOME, Finished, Outcome, Progress, finished
 
@@ -28,16 +27,25 @@ def serve(caller: Caller, channel: Channel, shared: Progress) -> None:
         (_serve_in_tasks if spec.is_async else _serve_in_threads)(caller, channel)
         return
     # Between chunks, the filter's own tasks run.
-    for chunk in _chunks(lambda: loop.wait(channel.next) if loop.exists else channel.next()):
+    for chunk in _chunks(
+        caller, lambda: loop.wait(channel.next) if loop.exists else channel.next()
+    ):
         if spec.is_serial:
-            channel.send(_run_serially(chunk, caller, shared))
+            result = _run_serially(chunk, caller, shared)
         else:
-            channel.send(_timed(chunk, clock.now(), caller.call(deliveries(chunk.messages))))
+            result = _timed(chunk, clock.now(), caller.call(deliveries(chunk.messages)))
+        _send(caller, channel, result)
 
 
-def _chunks(receive: Callable[[], object]) -> Iterator[Chunk]:
+def _chunks(caller: Caller, receive: Callable[[], object]) -> Iterator[Chunk]:
     while isinstance(chunk := receive(), Chunk):
+        caller.hop.follow_jobs_into(chunk.read_elsewhere)
         yield chunk
+
+
+def _send(caller: Caller, channel: Channel, *results: Finished) -> None:
+    caller.hop.jobs.flush()  # So that a job's last progress is in before its end.
+    channel.send(*results)
 
 
 def _run_serially(chunk: Chunk, caller: Caller, shared: Progress) -> Finished:
@@ -97,18 +105,15 @@ def die(error: BaseException) -> NoReturn:
 
 
 def _serve_in_threads(caller: Caller, channel: Channel) -> None:
-    sending = threading.Lock()
-
     def run(chunk: Chunk) -> None:
         try:
             result = _timed(chunk, clock.now(), caller.call(deliveries(chunk.messages)))
-            with sending:
-                channel.send(result)
+            _send(caller, channel, result)
         except BaseException as error:
             die(error)
 
     def listen() -> None:
-        for chunk in _chunks(channel.next):
+        for chunk in _chunks(caller, channel.next):
             threads.submit(run, chunk)
 
     threads = thread_pool(caller.hop.spec.concurrency)
@@ -121,7 +126,7 @@ def _serve_in_tasks(caller: Caller, channel: Channel) -> None:
     unsent: list[Finished] = []
 
     def flush() -> None:
-        channel.send(*unsent)
+        _send(caller, channel, *unsent)
         unsent.clear()
 
     async def run(chunk: Chunk) -> None:
@@ -135,7 +140,7 @@ def _serve_in_tasks(caller: Caller, channel: Channel) -> None:
             die(error)
 
     def listen() -> None:
-        for chunk in _chunks(channel.next):
+        for chunk in _chunks(caller, channel.next):
             job = partial(run, chunk)
             loop.call_soon_threadsafe(caller.loop.start, job, caller.context.copy(), check)
 

@@ -8,9 +8,11 @@ from itertools import count
 from random import Random
 
 from duto.model.envelope import BYTES, MIB, Envelope, Membership, Outgoing
+from duto.model.jobs import group_of, is_job
 from duto.model.records import Claim, Death, Entry, PutBack, Settlement, Tally, Write
 
 PIPES = ("in", "join", "last")
+REPLIES = "replies"
 OPTIONS = ("key", "delay", "priority", "dedupe", "ttl")
 NAMES = ("a/1", "a/2", "a%", "a_é", "b")
 TASTES = (
@@ -29,6 +31,7 @@ class Inputs:
         self._large_left = self.pick(0, 0, 0, 12)
         if self.chance(0.3):
             self._shares = dict.fromkeys(OPTIONS, 0) | {"key": self.pick(0, 0.5)}
+        self._job_share = self.pick(0, 0.3, 0.9)
         self._verdicts = self.pick(*TASTES)
 
     def reseed(self, seed):
@@ -73,13 +76,25 @@ class Inputs:
 
     def burst(self, pipe):
         is_large = self.chance(0.4)
-        return [self._message(pipe, is_large=is_large) for _ in range(self.pick(1, 2, 4, 12))]
+        burst = [self._message(pipe, is_large=is_large) for _ in range(self.pick(1, 2, 4, 12))]
+        for message in burst if self.chance(self._job_share) else ():
+            self.open_job(message, group_of(message.envelope.id))
+        return burst
+
+    def open_job(self, message, job):
+        message.keep = self.pick(2.5, 500.5)
+        message.envelope.groups = [Membership(self.pick("", REPLIES, REPLIES), job, b"")]
+
+    def job_again(self, job):
+        message = self._message("in")
+        self.open_job(message, job)
+        return message
 
     def outputs(self, memberships=(), *, is_large=False):
         """As a worker makes them: a part that reaches its join is in no other group."""
         made = []
         for _ in range(self.pick(0, 1, 1, 2, 5)):
-            pipe = self.pick(self.pipe(), *[member.join for member in memberships])
+            pipe = self.pick(self.pipe(), *[member.join for member in memberships if member.join])
             step = self._random.randbytes(4)
             kept = [member for member in memberships if member.join == pipe][:1] or memberships
             groups = [Membership(m.join, m.group, m.path + step) for m in kept]
@@ -91,7 +106,8 @@ class Inputs:
         outer = [member for member in memberships if member.join != join]
         caller = self._message(join, original="root", groups=outer or None, dedupe=None)
         caller.delay = 0.0
-        return [caller, *self.outputs([Membership(join, caller.envelope.id, b"")], is_large=True)]
+        inner = [*filter(_is_of_job, memberships), Membership(join, caller.envelope.id, b"")]
+        return [caller, *self.outputs(inner, is_large=True)]
 
     def settle(self, round, pipe, delivery):
         settlement = round.settled.setdefault(pipe, Settlement())
@@ -138,3 +154,7 @@ class Inputs:
             steps["tallies"] = {self.pipe(): Tally(3, 2, 1)}
             steps["entries"] = [Entry("log", self._random.randbytes(self.pick(1, 5)), 3.5, 12)]
         return {step: given for step, given in steps.items() if self.chance(0.3)}
+
+
+def _is_of_job(member):
+    return is_job(member.group)

@@ -15,8 +15,9 @@ from duto.brokers.stores.ranges import runs
 from duto.errors import Conflict, LeaseLost
 from duto.model.bundle import Bundle, bundled
 from duto.model.envelope import MIB, Outgoing
+from duto.model.jobs import depth_first, job_of
 from duto.model.records import ForwardedHop, Lease, PutBack, Round, Tally, deliveries
-from tests.brokers.model.inputs import PIPES, Inputs
+from tests.brokers.model.inputs import PIPES, REPLIES, Inputs
 from tests.brokers.model.store import ModelStore
 
 MOST_STEPS = 50
@@ -58,6 +59,7 @@ class Machine(RuleBasedStateMachine):
         self.store = subject.open()
         self.clients = []
         self.last_send = None
+        self.jobs = ["unknown/job"]
 
     def teardown(self):
         for store in (self.store, *(client.store for client in self.clients)):
@@ -76,7 +78,7 @@ class Machine(RuleBasedStateMachine):
         self.inputs.reseed(seed)
         common = [self.hop] * 14 + [self.send, self.wait, self.sweep] * 3
         others = self.repeat_the_send, self.forward, self.close_lease, self.set_ordered, self.write
-        self.inputs.pick(*common, *others)()
+        self.inputs.pick(*common, *others, self.end_jobs, self.open_a_job_again)()
 
     def lease(self, is_runner):
         return Lease(self.inputs.name("lease"), LEASE_SECONDS, is_runner)
@@ -91,7 +93,23 @@ class Machine(RuleBasedStateMachine):
 
     def send(self):
         self.last_send = self.inputs.burst(self.inputs.pipe()), self.inputs.pick(None, None, 4, 12)
+        self.jobs += [job_of(message.envelope) for message in self.last_send[0] if message.keep]
         self.both("send", *self.last_send)
+
+    def end_jobs(self):
+        chosen = self.inputs.some(self.jobs, 3)
+        if self.inputs.chance(0.7):
+            self.both("cancel_jobs", chosen)
+        else:
+            show("forget_jobs", chosen)
+            for store in (self.model, self.store):
+                store.forget_jobs(chosen)
+
+    def open_a_job_again(self):
+        """Not while it has messages from an earlier life, which no sender allows."""
+        job = self.inputs.pick(*self.jobs)
+        if self.model.known_jobs.get(job) or not self.model._pending(job):
+            self.both("send", [self.inputs.job_again(job)], None)
 
     def repeat_the_send(self):
         if self.last_send:
@@ -122,6 +140,9 @@ class Machine(RuleBasedStateMachine):
         round = client.round(claims=inputs.claims(), recover=inputs.chance(0.5), **extras)
         for pipe, delivery in inputs.some(client.held, 20):
             inputs.settle(round, pipe, deepcopy(delivery))
+        running = [job for job, known in self.model.known_jobs.items() if not known.has_ended]
+        for job in inputs.some(self.jobs if inputs.chance(0.1) else running, 2):
+            round.jobs[job] = inputs.pick("", "[1,null]", "[2,3]")
         if client.lease.is_runner and self.model.groups and inputs.chance(0.1):
             caller = inputs.pick(*self.model.groups.values()).caller
             round.outputs.insert(0, Outgoing(caller.pipe, replace(caller.envelope, body=b"again")))
@@ -181,6 +202,7 @@ class Machine(RuleBasedStateMachine):
     def sweep(self):
         inputs, pipe = self.inputs, self.inputs.pipe()
         ids = [m.envelope.id for m in self.model.messages if m.pipe == pipe] + ["unknown"]
+        ids += inputs.some(self.jobs, 2)
         method = inputs.pick("retry_dead", "retry_dead", "delete_dead", "purge")
         self.both(method, pipe, inputs.pick(None, inputs.some(ids, 5)))
 
@@ -193,15 +215,25 @@ class Machine(RuleBasedStateMachine):
         self.compare("depths", PIPES)
         self.compare("runners")
         self.compare("values", [""])
+        self.compare_jobs()
         assert list(self.store.journal("log")) == list(self.model.journal("log"))
         tallies, expected = self.store.tallies(), self.model.tallies()
-        assert set(expected) <= set(self.store.pipes()) == set(tallies) <= set(PIPES)
+        assert set(expected) <= set(self.store.pipes()) == set(tallies) <= {*PIPES, REPLIES}
         assert tallies == dict.fromkeys(tallies, Tally()) | expected
         for pipe in PIPES:
             self.compare_waiting(pipe)
             assert dead_letters(self.store, pipe) == dead_letters(self.model, pipe)
         for pipe in PIPES[1:]:
             assert open_groups(self.store, pipe) == open_groups(self.model, pipe)
+
+    def compare_jobs(self):
+        found, expected = (s.jobs(self.jobs, with_replies=True) for s in (self.store, self.model))
+        assert {id: job_facts(job) for id, job in found.items()} == {
+            id: job_facts(job) for id, job in expected.items()
+        }
+        for id, job in found.items():
+            assert not job.death or id in map(job_of, dead_in(self.model, job.death[0]))
+        assert self.store.depths([REPLIES]) == self.model.depths([REPLIES])
 
     def compare_waiting(self, pipe):
         found, expected = list(self.store.peek(pipe)), list(self.model.peek(pipe))
@@ -257,6 +289,16 @@ def show(method, arguments):
 def brief(envelope):
     """With a large body cut short, so that a difference can be read."""
     return replace(envelope, body=(len(envelope.body), envelope.body[-9:]))
+
+
+def job_facts(job):
+    """The dead letter may be any of the job's, and a reply's time is not kept."""
+    replies = [replace(brief(reply), sent_at=0) for reply in depth_first(job.replies)]
+    return replace(job, death=job.death and job.death[1:], replies=replies)
+
+
+def dead_in(store, pipe):
+    return [letter.envelope for letter in store.dead_letters(pipe)]
 
 
 def claimed(reply):

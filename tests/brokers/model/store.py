@@ -15,6 +15,7 @@ from duto.brokers.interface import (
 )
 from duto.errors import Conflict, LeaseLost
 from duto.model.envelope import Envelope
+from duto.model.jobs import JobRecord, is_among, is_job, job_of
 from duto.model.records import (
     CLAIM_BYTES,
     DeadLetter,
@@ -46,6 +47,15 @@ class Message:
 class OpenGroup:
     caller: Message
     opened_at: float
+
+
+@dataclass
+class Job:
+    keep: float
+    has_ended: bool = False
+    fault: str = ""
+    progress: str = ""
+    replies: list = field(default_factory=list)
 
 
 @dataclass
@@ -87,6 +97,7 @@ class ModelStore(Store):
         """In order of arrival. A message's receipt is its id."""
         self.groups = {}
         """In order of opening."""
+        self.known_jobs = Expiring(clock)
         self._leases = {}
         self._ordered = set()
         self._rate_spent_until = defaultdict(float)
@@ -119,7 +130,7 @@ class ModelStore(Store):
         return [
             m
             for m in self.messages
-            if m.pipe == pipe and self.state(m) in states and (ids is None or m.envelope.id in ids)
+            if m.pipe == pipe and self.state(m) in states and is_among(m.envelope, ids)
         ]
 
     def _ready(self, pipe):
@@ -163,8 +174,15 @@ class ModelStore(Store):
             self._first_ids.set((pipe, envelope.dedupe), envelope.id, DEDUPE_SECONDS)
         envelope.sent_at = now
         joined = next((m.group for m in envelope.groups or () if m.join == pipe), None)
+        if outgoing.keep is not None:
+            if self.known_jobs.get(job_of(envelope)):
+                return envelope.id
+            self.known_jobs.set(job_of(envelope), Job(outgoing.keep), None)
         if envelope.original is not None:
             self.groups.setdefault(envelope.id, OpenGroup(Message(pipe, envelope, parts=[]), now))
+        elif joined and is_job(joined):
+            if job := self._running_jobs().get(joined):
+                job.replies.append(envelope)
         elif joined in self.groups:
             self.groups[joined].caller.parts.append(envelope)
         else:
@@ -190,6 +208,8 @@ class ModelStore(Store):
             caller.envelope.sent_at = self._clock()
             caller.parts.sort(key=lambda part: part.groups[0].path)
             self._enqueue(caller)
+        for id in [id for id in self._running_jobs() if not self._pending(id)]:
+            self._end_job(id)
 
     def _discard_groups_of(self, message):
         for member in message.envelope.groups or ():
@@ -198,6 +218,8 @@ class ModelStore(Store):
     def _discard_group(self, group):
         if discarded := self.groups.pop(group, None):
             self._discard_groups_of(discarded.caller)
+        elif job := self._running_jobs().get(group):
+            job.fault = "lost"
 
     def open_groups(self, pipe, limit):
         found = [
@@ -206,6 +228,41 @@ class ModelStore(Store):
             if g.caller.pipe == pipe
         ]
         return OpenGroups(len(found), found[:limit])
+
+    # Jobs.
+
+    def _running_jobs(self):
+        return {id: job for id, job in self.known_jobs.items() if not job.has_ended}
+
+    def _end_job(self, id):
+        job = self.known_jobs.get(id)
+        job.has_ended = True
+        self.known_jobs.set(id, job, job.keep)
+
+    def jobs(self, ids, *, with_replies=False):
+        found = {}
+        for id in filter(self.known_jobs.get, ids):
+            job = self.known_jobs.get(id)
+            record = found[id] = JobRecord(0, job.has_ended, job.fault, job.progress)
+            if not job.has_ended:
+                dead = [m for m in self.messages if m.death and job_of(m.envelope) == id]
+                record.pending = self._pending(id)
+                record.death = (dead[0].pipe, *dead[0].death[:2]) if dead else None
+            elif with_replies and not job.fault:
+                record.replies = job.replies
+        return found
+
+    def cancel_jobs(self, ids):
+        running = self._running_jobs().keys() & set(ids)
+        for id in running:
+            self.known_jobs.get(id).fault = "cancelled"
+            self._end_job(id)
+        return len(running)
+
+    def forget_jobs(self, ids):
+        for id in ids:
+            self.known_jobs.delete(id)
+        return 0
 
     # Rounds.
 
@@ -216,6 +273,8 @@ class ModelStore(Store):
         lease = self._leases.get(id, OpenLease(round.lease.is_runner))
         reply = Reply(now=self._clock())
         if round.number > lease.round:
+            if ended := round.jobs.keys() - self._running_jobs():
+                raise Conflict(sorted(ended))
             self._check_versions(round.writes)
             self._leases[id] = lease
             self._apply(round, lease, reply)
@@ -227,6 +286,9 @@ class ModelStore(Store):
         return reply
 
     def _apply(self, round, lease, reply):
+        for id, progress in round.jobs.items():
+            if progress:
+                self.known_jobs.get(id).progress = progress
         if round.recover:
             self._recover(lease)
         for output in round.outputs:
@@ -322,6 +384,7 @@ class ModelStore(Store):
         if ids is None:
             for group in self.open_groups(pipe, None).oldest:
                 self._discard_group(group.id)
+            self._complete_groups()
         return removed
 
     def delete_dead(self, pipe, ids):
@@ -333,6 +396,7 @@ class ModelStore(Store):
             self._discard_groups_of(message)
             if self._first_id(message) == message.envelope.id:
                 self._first_ids.delete((message.pipe, message.envelope.dedupe))
+        self._complete_groups()
         return len(messages)
 
     def retry_dead(self, pipe, ids):

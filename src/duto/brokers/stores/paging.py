@@ -1,11 +1,13 @@
 """Reading and sweeping a pipe a page at a time, so that runners carry on meanwhile."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from duto.brokers.interface import Store
 from duto.model.envelope import Envelope
+from duto.model.jobs import is_job
 from duto.model.records import DeadLetter
 
 State = Literal["ready", "delayed", "held", "dead"]
@@ -61,7 +63,8 @@ class PagedStore(Store):
     ) -> int:
         wanted = None if ids is None else set(ids)
         count, after = 0, None
-        while wanted is None or count < len(wanted):
+        most = math.inf if wanted is None or any(map(is_job, wanted)) else len(wanted)
+        while count < most:
             swept, after = self._sweep_page(pipe, state, wanted, after, revive=revive)
             count += swept
             if after is None:

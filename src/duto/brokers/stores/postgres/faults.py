@@ -89,7 +89,8 @@ def explain_for_caller(error: psycopg.Error, address: Address, *, is_closed: boo
     if isinstance(error, errors.InsufficientPrivilege):
         return UsageError(
             f"Cannot send on the given connection: {cause}. Its user needs USAGE on the schema "
-            f"{address.namespace!r}, SELECT and INSERT on its table messages, and SELECT on seen."
+            f"{address.namespace!r}, SELECT and INSERT on its table messages, SELECT on seen, "
+            "and to submit, INSERT on jobs."
         )
     remedy = "Connect again, and repeat the send" if is_closed else "Roll its transaction back"
     return BrokerError(f"Cannot send on the given connection: {cause}. {remedy}.")

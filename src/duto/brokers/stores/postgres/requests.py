@@ -12,6 +12,7 @@ from duto.brokers.stores.ranges import ranges_of
 from duto.errors import BrokerError
 from duto.model.bundle import Bundle, bundled, count_of, one_by_one
 from duto.model.envelope import MIB, Membership, Outgoing, pack
+from duto.model.jobs import is_job, job_of
 from duto.model.records import (
     Death,
     Delivery,
@@ -47,6 +48,7 @@ class _Addition(Struct, omit_defaults=True, gc=False):
     path: str | None = None
     sizes: str | None = None
     keys: list[str | None] | None = None
+    keep: float | None = None
 
 
 class Request:
@@ -60,7 +62,7 @@ class Request:
         self._targets: set[str] = set()
         self._exclusive: set[str] = set()
         self._groups: set[str] = set()
-        self._has_dedupe = False
+        self._has_dedupe = self._adds_members = self._opens_jobs = self._has_replies = False
 
     def to_send(self, messages: Sequence[Outgoing], capacity: int | None) -> Encoded:
         self._add(bundled(messages) if self._has_bundles else messages)
@@ -113,6 +115,9 @@ class Request:
                 for pipe, settlement in round.settled.items()
                 if any(astuple(settlement))
             },
+            "fails_jobs": any(
+                job_of(death.delivery.envelope) for s in round.settled.values() for death in s.dead
+            ),
             "note": self._attach(round.note),
             "entries": self._attach_data(sorted(round.entries, key=attrgetter("journal"))),
             "writes": self._attach_data(round.writes),
@@ -132,6 +137,9 @@ class Request:
             "exclusive": self._exclusive,
             "groups": self._groups,
             "has_dedupe": self._has_dedupe,
+            "adds_members": self._adds_members,
+            "opens_jobs": self._opens_jobs,
+            "has_replies": self._has_replies,
         }
         return json.encode(fields).decode(), self._bodies
 
@@ -151,7 +159,12 @@ class Request:
             addition = self._bundle(item) if isinstance(item, Bundle) else self._message(item)
             addition.parcel = parcel
             self._additions.append(addition)
-            self._targets.add(item.pipe)
+            if addition.part_of and is_job(addition.part_of):
+                self._has_replies = True
+            else:
+                self._targets.add(item.pipe)
+                is_member = addition.groups or addition.part_of or addition.opens_trace
+                self._adds_members |= bool(is_member) and addition.keep is None
 
     def _bundle(self, bundle: Bundle) -> _Addition:
         addition = self._addition(bundle.pipe, bundle.packed, "", bundle.priority)
@@ -167,6 +180,8 @@ class Request:
         if envelope.dedupe is not None:
             addition.dedupe, self._has_dedupe = envelope.dedupe, True
             self._exclusive.add(pipe)
+        if message.keep is not None:
+            addition.keep, self._opens_jobs = message.keep, True
         if envelope.groups:
             self._add_to_groups(addition, envelope.groups)
         if envelope.original is not None and addition.part_of is None:
@@ -188,8 +203,9 @@ class Request:
             addition.groups = [member.group for member in memberships]
 
     def _touch_group(self, join: str, group: str) -> None:
-        self._groups.add(group)
-        self._exclusive.add(join)
+        if not is_job(group):
+            self._groups.add(group)
+            self._exclusive.add(join)
 
     def _settle(self, settlement: Settlement) -> dict[str, Any]:
         for delivery in settlement.done:

@@ -16,6 +16,7 @@ from duto.brokers.interface import FORMAT, OLDEST_WRITER, refuse_if_newer
 from duto.brokers.stores.postgres.address import Address
 from duto.brokers.stores.postgres.requests import MAX_COMMIT_BYTES
 from duto.errors import BrokerUnavailable, UsageError
+from duto.model import jobs
 from duto.model.bundle import MAX_MESSAGES
 from duto.model.records import CLAIM_BYTES, SUSPECT_LIMITS
 
@@ -28,6 +29,9 @@ _CONSTANTS = {
     "claim_bytes": CLAIM_BYTES,
     "dedupe_seconds": interface.DEDUPE_SECONDS,
     "group_bytes": MAX_COMMIT_BYTES,
+    "expired_jobs": interface.EXPIRED_JOBS_A_CALL,
+    "job_news": jobs.NEWS,
+    "job_suffix": jobs.GROUP_SUFFIX,
     "own_format": FORMAT,
     "rate_burst_seconds": interface.RATE_BURST_SECONDS,
     "receipt_seconds": interface.RECEIPT_SECONDS,

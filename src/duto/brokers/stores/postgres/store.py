@@ -7,6 +7,7 @@ import psycopg
 from msgspec import json
 from psycopg.rows import TupleRow, tuple_row
 
+from duto.brokers.interface import too_old_for_jobs
 from duto.brokers.stores.paging import Cursor, PagedStore, State
 from duto.brokers.stores.postgres import address, faults
 from duto.brokers.stores.postgres.replies import Exchanged, Page, Sent
@@ -15,7 +16,8 @@ from duto.brokers.stores.postgres.session import Session
 from duto.brokers.stores.postgres.vacuum import Vacuum
 from duto.errors import BrokerUnavailable, LeaseLost, UsageError
 from duto.model.bundle import count_of
-from duto.model.envelope import Envelope, Outgoing
+from duto.model.envelope import Envelope, Outgoing, unpack_all
+from duto.model.jobs import NEWS, JobRecord, is_job, job_of
 from duto.model.records import (
     CLAIM_BYTES,
     Depth,
@@ -71,6 +73,7 @@ class PostgresStore(PagedStore):
     def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
         if not messages:
             return []
+        self._check_jobs(messages)
         reply, _ = self._session.call("send", lambda request: request.to_send(messages, capacity))
         return json.decode(reply, type=Sent).stamp(messages)
 
@@ -83,6 +86,7 @@ class PostgresStore(PagedStore):
             )
         if not messages:
             return []
+        self._check_jobs(messages)
         if pipes := {message.pipe for message in messages} - self._pipes_created:
             self._create_pipes(pipes)
         # Bytes both ways and a cursor of our own, whatever the caller's encoding and factories.
@@ -104,6 +108,10 @@ class PostgresStore(PagedStore):
             raise faults.explain_for_caller(error, self._address, is_closed=is_closed) from error
         return json.decode(reply, type=Sent).stamp(messages)
 
+    def _check_jobs(self, messages: Sequence[Outgoing]) -> None:
+        if any(message.keep for message in messages) and self._is_format_1():
+            raise too_old_for_jobs()
+
     def _create_pipes(self, pipes: set[str]) -> None:
         """On Duto's own connection: in the caller's transaction, it would hold up every runner."""
         for is_last_try in (not self._session.is_open, True):
@@ -124,10 +132,7 @@ class PostgresStore(PagedStore):
     def exchange(self, round: Round) -> Reply:
         if round.writes:
             self._require_upgrade()
-        self._pipes_of_interest.update(round.watch, [claim.pipe for claim in round.claims])
-        self._session.announcements()  # This round sees all that they tell of.
-        if not self._session.is_listening:
-            self._session.listen()
+        self._listen([*round.watch, *(claim.pipe for claim in round.claims)])
         reply, payload = self._session.call("exchange", lambda request: request.to_exchange(round))
         if reply == "null":
             raise LeaseLost("The lease ran out, and its messages were handed on.")
@@ -137,6 +142,12 @@ class PostgresStore(PagedStore):
         elif round.lease.is_runner:
             self._vacuum.note_claims(sum(map(count_of, answer.claimed.values())))
         return answer
+
+    def _listen(self, pipes: list[str]) -> None:
+        self._pipes_of_interest.update(pipes)
+        self._session.announcements()  # The call that follows sees all that they tell of.
+        if not self._session.is_listening:
+            self._session.listen()
 
     def changed(self) -> bool:
         return not self._pipes_of_interest.isdisjoint(self._session.announcements())
@@ -173,9 +184,8 @@ class PostgresStore(PagedStore):
         self, pipe: str, state: State, ids: set[str] | None, after: Cursor, *, revive: bool
     ) -> tuple[int, Cursor]:
         keyed = None if ids is None else dict.fromkeys(ids)
-        page = self._ask(
-            "sweep", Page, pipe=pipe, state=state, ids=keyed, revive=revive, after=after
-        )
+        request = {"pipe": pipe, "state": state, "ids": keyed, "revive": revive, "after": after}
+        page = self._ask("sweep", Page, **request, names_messages=not all(map(is_job, ids or ())))
         return page.count, page.next
 
     def _discard_groups(self, pipe: str) -> bool:
@@ -197,6 +207,25 @@ class PostgresStore(PagedStore):
             *(pipe, pipe, limit),
         )
         return OpenGroups(rows[0][0], [Group(*row[1:-1]) for row in rows if row[1] is not None])
+
+    def jobs(self, ids: Sequence[str], *, with_replies: bool = False) -> dict[str, JobRecord]:
+        if self._is_format_1():
+            return {}
+        request = json.encode({"ids": ids, "with_replies": with_replies}).decode()
+        reply, payload = self._session.call("jobs", lambda _: (request, b""))
+        found, count = json.decode(reply, type=tuple[dict[str, JobRecord], int])
+        for envelope in unpack_all(count, payload):
+            found[job_of(envelope) or ""].replies.append(envelope)
+        return found
+
+    def cancel_jobs(self, ids: Sequence[str]) -> int:
+        return 0 if self._is_format_1() else self._ask("cancel_jobs", int, ids=ids)
+
+    def forget_jobs(self, ids: Sequence[str]) -> int:
+        return 0 if self._is_format_1() else self._ask("forget_jobs", int, ids=ids)
+
+    def listen_for_jobs(self) -> None:
+        self._listen([NEWS])
 
     def tallies(self) -> dict[str, Tally]:
         rows = self._select(
@@ -230,8 +259,11 @@ class PostgresStore(PagedStore):
             self._require_upgrade()
             self._session.call("write", lambda request: request.to_write(writes))
 
+    def _is_format_1(self) -> bool:
+        return not (self._session.is_open and self._schema.format > 1) and self.format() == 1
+
     def _require_upgrade(self) -> None:
-        if not (self._session.is_open and self._schema.format > 1) and self.format() == 1:
+        if self._is_format_1():
             raise UsageError(
                 f"The store at {self._address.shown} is in format 1, which cannot keep counts, "
                 "expiry or versions of named values. Run `duto migrate`."

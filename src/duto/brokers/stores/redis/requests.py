@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from duto.brokers.stores.redis.client import Argument
 from duto.model.bundle import Bundle
 from duto.model.envelope import DEFAULT_PRIORITY, Outgoing, pack
+from duto.model.jobs import is_job, job_of
 from duto.model.records import MAX_GROWTH, Delivery, Round, Settlement, Write, stored_bytes
 
 Request = dict[str, Any]
@@ -33,6 +34,7 @@ class Addition(Struct, omit_defaults=True, gc=False):
     """The group whose join it has reached."""
     opens_group: bool = False
     trace: str | None = None
+    keep: float | None = None
     count: int = 1
     sizes: Raw | None = None
 
@@ -105,6 +107,7 @@ def _of_bundle(bundle: Bundle) -> Addition:
 def _of_message(message: Outgoing) -> Addition:
     envelope, packed = message.envelope, _carried(pack(message.envelope))
     new = Addition(message.pipe, packed, envelope.priority, message.delay, envelope.key)
+    new.keep = message.keep
     if envelope.dedupe is not None:
         new.dedupe, new.id = envelope.dedupe, envelope.id
     if envelope.original is not None:
@@ -127,7 +130,7 @@ def exchange(round: Round, most_journal_bytes: float) -> Request:
     left = {pipe: _memberships(settlement) for pipe, settlement in round.settled.items()}
     return asdict(round) | {
         # All that the round may touch, to be checked first.
-        "pipes": pipes.union(join for groups in left.values() for join, _ in groups),
+        "pipes": pipes.union(join for each in left.values() for join, id in each if not is_job(id)),
         "outputs": additions(round.outputs),
         "settled": [_settled(pipe, each, left[pipe]) for pipe, each in round.settled.items()],
         "watch": list(round.watch),
@@ -175,6 +178,7 @@ def _settled(pipe: str, settlement: Settlement, left: Counter[tuple[str, str]]) 
             "attempts": death.delivery.attempts,
             "error": death.error,
             "traceback": death.traceback,
+            "job": job_of(death.delivery.envelope),
         }
         for death in settlement.dead
     ]

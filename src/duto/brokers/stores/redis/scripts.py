@@ -6,6 +6,7 @@ from hashlib import sha1
 from importlib.resources import files
 
 from duto.brokers import interface
+from duto.model import jobs
 from duto.model.bundle import SMALL_CLAIM_RATIO
 from duto.model.envelope import DEFAULT_PRIORITY
 from duto.model.records import CLAIM_BYTES, SUSPECT_LIMITS
@@ -17,6 +18,9 @@ _CONSTANTS = {
     "RECEIPT_SECONDS": interface.RECEIPT_SECONDS,
     "RESEND_SECONDS": interface.RESEND_SECONDS,
     "RATE_BURST_SECONDS": interface.RATE_BURST_SECONDS,
+    "EXPIRED_JOBS": interface.EXPIRED_JOBS_A_CALL,
+    "JOB_SUFFIX": repr(jobs.GROUP_SUFFIX),
+    "JOB_NEWS": repr(jobs.NEWS),
     "DEFAULT_PRIORITY": DEFAULT_PRIORITY,
     "SMALL_CLAIM_RATIO": SMALL_CLAIM_RATIO,
     "CLAIM_BYTES": CLAIM_BYTES,
@@ -24,8 +28,8 @@ _CONSTANTS = {
 }
 # Each may use those before it.
 _FILES = (
-    *("base", "pipes", "bundles", "order", "queue", "groups", "intake", "claims", "leases"),
-    *("journals", "values", "exchange", "admin", "upgrade", "main"),
+    *("base", "pipes", "bundles", "order", "queue", "jobs", "groups", "intake", "claims"),
+    *("leases", "journals", "values", "exchange", "admin", "upgrade", "main"),
 )
 
 

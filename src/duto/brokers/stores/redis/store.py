@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import blake2b
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,11 +13,12 @@ from duto.brokers.stores.redis import requests, settings
 from duto.brokers.stores.redis.address import Address
 from duto.brokers.stores.redis.client import Client
 from duto.brokers.stores.redis.listener import Listener
-from duto.brokers.stores.redis.records import record_of_one
+from duto.brokers.stores.redis.records import read_records, record_of_one
 from duto.brokers.stores.redis.results import Exchanged, Page, Placed, Sent
 from duto.brokers.stores.redis.scripts import Access
-from duto.model.bundle import bundled
+from duto.model.bundle import Bundle, bundled
 from duto.model.envelope import Outgoing
+from duto.model.jobs import NEWS, JobRecord, is_among, job_of
 from duto.model.records import (
     DeadLetter,
     Depth,
@@ -107,14 +109,15 @@ class RedisStore(PagedStore):
         envelopes = [envelope for _, envelope in messages]
         if state == "dead":
             deaths = zip(envelopes, page.deaths, strict=True)
-            return [DeadLetter(envelope, **death) for envelope, death in deaths], page.last
+            causes = itemgetter("attempts", "error", "traceback", "died_at")
+            return [DeadLetter(envelope, *causes(death)) for envelope, death in deaths], page.last
         return envelopes, page.last
 
     def _sweep_page(
         self, pipe: str, state: State, ids: set[str] | None, after: Cursor, *, revive: bool
     ) -> tuple[int, Cursor]:
         page, messages = self._read_set(pipe, state, after)
-        chosen = [(place, e) for place, e in messages if ids is None or e.id in ids]
+        chosen = [(place, e) for place, e in messages if is_among(e, ids)]
         if not chosen:
             return 0, page.last
         count = self._revive(pipe, chosen) if revive else self._remove(pipe, state, chosen)
@@ -171,6 +174,26 @@ class RedisStore(PagedStore):
 
     def open_groups(self, pipe: str, limit: int) -> OpenGroups:
         return self._client.read("open_groups", OpenGroups, pipe=pipe, limit=limit)[0]
+
+    def jobs(self, ids: Sequence[str], *, with_replies: bool = False) -> dict[str, JobRecord]:
+        listed, attachments = self._client.read(
+            "jobs", list[tuple[str, JobRecord]], ids=set(ids), with_replies=with_replies
+        )
+        found = dict(listed)
+        for record in read_records(attachments):
+            replies = record.envelopes() if isinstance(record, Bundle) else [record]
+            found[job_of(record) or ""].replies += replies
+        return found
+
+    def cancel_jobs(self, ids: Sequence[str]) -> int:
+        return self._client.change("cancel_jobs", int, ids=set(ids))
+
+    def forget_jobs(self, ids: Sequence[str]) -> int:
+        return self._client.change("forget_jobs", int, ids=ids)
+
+    def listen_for_jobs(self) -> None:
+        self._listener.listen([NEWS])
+        self._listener.heard()  # The call that follows sees all that it tells of.
 
     def tallies(self) -> dict[str, Tally]:
         found, _ = self._client.read("tallies", list[tuple[str, list[int]]])

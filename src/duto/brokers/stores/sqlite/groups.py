@@ -1,4 +1,4 @@
-"""Groups that wait for a join, inside one transaction."""
+"""Groups that wait for a join, inside one transaction. Those of jobs are passed to `Jobs`."""
 
 from collections import Counter
 from typing import Any
@@ -7,13 +7,16 @@ import apsw
 from msgspec.structs import replace
 
 from duto.brokers.stores.sqlite.bundles import unpack_bundle
+from duto.brokers.stores.sqlite.jobs import Jobs
 from duto.model.bundle import Bundle
 from duto.model.envelope import Envelope, Outgoing, pack, unpack
+from duto.model.jobs import is_job
 from duto.model.records import Delivery, Group, OpenGroups
 
 
 class Groups:
-    def __init__(self, db: apsw.Connection, now: float, count_column: str) -> None:
+    def __init__(self, db: apsw.Connection, now: float, count_column: str, jobs: Jobs) -> None:
+        self._jobs = jobs
         self._count = count_column
         self._db = db
         self._now = now
@@ -23,9 +26,14 @@ class Groups:
         """Count a new message in its groups. True if it waits here, and is not to be queued."""
         envelope = message.envelope
         envelope.sent_at = self._now
+        if message.keep is not None and envelope.groups:
+            return not self._jobs.open(envelope.groups[0].group, message.keep)
         if envelope.original is not None and not self._open(message):
             return True
         for member in envelope.groups or ():
+            if member.join == message.pipe and is_job(member.group):
+                self._jobs.park(member.group, 1, pack(envelope))
+                return True
             if member.join == message.pipe:
                 self._db.execute(
                     "INSERT INTO parts (group_id, path, envelope) "
@@ -39,6 +47,9 @@ class Groups:
     def absorb_bundle(self, bundle: Bundle) -> bool:
         """As `absorb`."""
         for join, group in bundle.groups or ():
+            if join == bundle.pipe and is_job(group):
+                self._jobs.park(group, len(bundle), pack(bundle))
+                return True
             if join == bundle.pipe:
                 self._db.execute(
                     "INSERT INTO parts SELECT id, x'', ?, ? FROM groups WHERE id = ?",
@@ -75,18 +86,25 @@ class Groups:
         if envelope.original is not None:
             self._drop_parts(envelope.id)
         for member in envelope.groups or ():
-            self._discard_group(member.group)
+            if is_job(member.group):
+                self._jobs.lose(member.group)
+            else:
+                self._discard_group(member.group)
 
     def discard_some(self, pipe: str) -> bool:
         found = list(self._db.execute("SELECT id FROM groups WHERE pipe = ? LIMIT 500", (pipe,)))
         for (group,) in found:
             self._discard_group(group)
+        self._jobs.commit()
         return bool(found)
 
     def complete(self) -> list[Outgoing]:
         """Write the counts, and give the messages that can now call their joins, oldest first."""
         callers = {}
         for group, change in self._changes.items():
+            if is_job(group):
+                self._jobs.count(group, change)
+                continue
             found = self._db.execute(
                 "UPDATE groups SET pending = pending + ? WHERE id = ? RETURNING pipe, pending",
                 (change, group),
@@ -95,6 +113,7 @@ class Groups:
                 number, caller = self._close(group)
                 callers[number] = Outgoing(found[0], unpack(caller))
         self._changes.clear()
+        self._jobs.commit()
         return [callers[number] for number in sorted(callers)]
 
     def add_parts(self, call: Delivery) -> None:

@@ -108,6 +108,20 @@ MIGRATIONS = [
     ALTER TABLE named_values ADD version INTEGER NOT NULL DEFAULT 1;
     ALTER TABLE named_values ADD expires_at REAL NOT NULL DEFAULT 9e999;
     CREATE INDEX named_values_by_expiry ON named_values (expires_at);
+    -- A job's replies are rows of `parts`. Until it ends, it expires at infinity.
+    CREATE TABLE jobs (
+        id TEXT PRIMARY KEY,
+        keep REAL NOT NULL,
+        pending INTEGER NOT NULL DEFAULT 1,
+        fault TEXT NOT NULL DEFAULT '',
+        progress TEXT NOT NULL DEFAULT '',
+        expires_at REAL NOT NULL DEFAULT 9e999
+    ) WITHOUT ROWID;
+    CREATE INDEX jobs_by_expiry ON jobs (expires_at) WHERE expires_at < 9e999;
+    CREATE TABLE job_deaths (seq INTEGER PRIMARY KEY, job TEXT NOT NULL, pipe TEXT NOT NULL);
+    CREATE INDEX job_deaths_by_job ON job_deaths (job);
+    CREATE TRIGGER forget_job_death AFTER DELETE ON deaths
+    BEGIN DELETE FROM job_deaths WHERE seq = old.seq; END;
     -- A client of format 1 checks the format only as it connects. These fail its next step.
     CREATE VIEW pipes AS SELECT * FROM "a newer Duto upgraded this store. Upgrade Duto here too";
     CREATE VIEW records AS SELECT * FROM pipes;

@@ -24,6 +24,7 @@ from duto.brokers.stores.sqlite.schema import migrate
 from duto.brokers.stores.sqlite.transaction import Transaction
 from duto.errors import UsageError
 from duto.model.envelope import MIB, Outgoing
+from duto.model.jobs import JobRecord, is_among
 from duto.model.records import (
     Depth,
     ForwardedHop,
@@ -90,6 +91,7 @@ class SqliteStore(PagedStore):
             if lease.round == round.number:
                 reply = tx.leases.repeat(lease.number, round)
             else:
+                tx.jobs.require_running(round.jobs)
                 tx.values.check(round.writes)
                 self._recover(tx, round)
                 reply = tx.apply(round, lease.number)
@@ -130,7 +132,7 @@ class SqliteStore(PagedStore):
     ) -> tuple[int, Cursor]:
         with self._transaction(write=True) as tx:
             page = tx.queues.page(pipe, _STATES[state], after)
-            found = [stored for stored in page if ids is None or stored.envelope.id in ids]
+            found = [stored for stored in page if is_among(stored.envelope, ids)]
             if found and revive:
                 tx.queues.revive(pipe, found)
             elif found:
@@ -148,6 +150,18 @@ class SqliteStore(PagedStore):
     def open_groups(self, pipe: str, limit: int) -> OpenGroups:
         with self._transaction(write=False) as tx:
             return tx.groups.summary(pipe, limit)
+
+    def jobs(self, ids: Sequence[str], *, with_replies: bool = False) -> dict[str, JobRecord]:
+        with self._transaction(write=False) as tx:
+            return tx.jobs.read(ids, with_replies=with_replies)
+
+    def cancel_jobs(self, ids: Sequence[str]) -> int:
+        with self._transaction(write=True) as tx:
+            return tx.jobs.cancel(ids)
+
+    def forget_jobs(self, ids: Sequence[str]) -> int:
+        with self._transaction(write=True) as tx:
+            return tx.jobs.forget(ids)
 
     def tallies(self) -> dict[str, Tally]:
         with self._transaction(write=False) as tx:

@@ -18,6 +18,7 @@ from duto.brokers.interface import (
 )
 from duto.brokers.stores.sqlite.bookkeeping import Seen, Values, append_entry
 from duto.brokers.stores.sqlite.groups import Groups
+from duto.brokers.stores.sqlite.jobs import Jobs
 from duto.brokers.stores.sqlite.leases import Leases
 from duto.brokers.stores.sqlite.pipes import Pipes
 from duto.brokers.stores.sqlite.queue import Queues, Stored
@@ -33,7 +34,8 @@ class Transaction:
         self.format = format
         self.pipes = Pipes(db, format)
         self.values = Values(db, now, format)
-        self.groups = Groups(db, now, self.pipes.count_column)
+        self.jobs = Jobs(db, now, format)
+        self.groups = Groups(db, now, self.pipes.count_column, self.jobs)
         self.queues = Queues(db, now, self.pipes, self.groups)
         self.leases = Leases(db, now, self.queues)
         self._seen = Seen(db, now)
@@ -84,6 +86,7 @@ class Transaction:
             self.groups.discard(envelope)
             if envelope.dedupe is not None:
                 self._seen.forget(pipe, envelope.dedupe, envelope.id)
+        self.jobs.commit()
 
     def _add(self, messages: Sequence[Outgoing], room: float) -> list[str]:
         """The ids of the leading messages that fit, or of those that they repeat."""
@@ -144,6 +147,7 @@ class Transaction:
             self.queues.put_back(pipe, lease, settlement.put_back)
         if settlement.dead:
             self.queues.bury(pipe, lease, settlement.dead)
+            self.jobs.note_deaths(pipe, settlement.dead)
 
     def _claim(self, claim: Claim, lease: int, reply: Reply, *, is_runner: bool) -> None:
         limit, pipe = claim.limit, self.pipes[claim.pipe]

@@ -1,4 +1,4 @@
--- Adds bundles, counts of messages, named values, and the oldest format that may write.
+-- Adds bundles, counts of messages, named values, jobs, and the oldest format that may write.
 
 -- What is made here belongs to the store's owner, whoever upgrades it.
 SELECT set_config('role', pg_get_userbyid(relowner), true) FROM pg_class
@@ -43,7 +43,23 @@ ALTER TABLE parts ADD sizes bytea;
 ALTER TABLE parts ALTER sizes SET STORAGE PLAIN;
 ALTER TYPE addition
     ADD ATTRIBUTE sizes bytea, ADD ATTRIBUTE keys text[],
+    ADD ATTRIBUTE keep float8,      -- set on a message that opens a job
     ADD ATTRIBUTE skipped integer;  -- for a piece: the messages before it in its bundle
+
+-- A job's replies are rows of `parts`. A message's job is the first of its groups.
+CREATE TABLE jobs (
+    keep float8 NOT NULL,
+    expires_at float8,  -- null until it ends
+    pending bigint NOT NULL DEFAULT 1,
+    id text COLLATE "C" PRIMARY KEY,
+    fault text NOT NULL DEFAULT '',
+    progress text NOT NULL DEFAULT ''
+) WITH (
+    fillfactor = 70, autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_cost_delay = 0,
+    vacuum_truncate = false
+);
+CREATE INDEX jobs_by_expiry ON jobs (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX messages_dead_by_job ON messages ((groups[1]) COLLATE "C") WHERE death IS NOT NULL;
 
 -- A pipe's rows add up to its messages that are not dead. Each change is a new row, so that no
 -- commit waits for another, at any isolation level.
@@ -84,7 +100,7 @@ BEGIN
         SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
         FROM pg_class, aclexplode(relacl) WHERE oid = 'messages'::regclass
     LOOP
-        EXECUTE format('GRANT %s ON loads TO %s', _grant.privilege_type, _grant.grantee);
+        EXECUTE format('GRANT %s ON loads, jobs TO %s', _grant.privilege_type, _grant.grantee);
     END LOOP;
     FOR _page IN 0 .. _pages - 1 BY 2000 LOOP
         WITH counted AS (

@@ -18,19 +18,24 @@ BEGIN
     -- Callers with the same dedupe key wait for each other here, as on any unique index.
     INSERT INTO messages (
         pipe, state, place, rank, due, sent_at, has_turn, id, key, dedupe, arriving_as,
-        quantity, sizes, envelope)
+        groups, quantity, sizes, envelope)
     SELECT
         pipe,
         CASE WHEN is_plain THEN waiting_state(NULL, due) ELSE 'arriving' END,
         CASE WHEN is_plain THEN waiting_place(NULL, due, rank) ELSE 0 END,
         rank, due, _now, CASE WHEN key IS NOT NULL THEN false END,
-        id, key, dedupe, pipe || ' ' || dedupe, quantity_of(sizes), sizes, substr(_bodies, start, size)
+        id, key, dedupe, pipe || ' ' || dedupe,
+        groups, quantity_of(sizes), sizes, substr(_bodies, start, size)
     FROM unnest(_additions) WITH ORDINALITY, LATERAL (
         SELECT due_after(delay, _now) AS due, key IS NULL AND dedupe IS NULL AS is_plain
     ) AS derived
     WHERE dedupe IS NULL OR recall(pipe, dedupe, _now) IS NULL
     ORDER BY ordinality
     ON CONFLICT (arriving_as) WHERE arriving_as IS NOT NULL DO NOTHING;
+    IF (_request -> 'opens_jobs')::boolean THEN
+        INSERT INTO jobs (id, keep) SELECT groups[1], keep FROM unnest(_additions)
+        WHERE keep IS NOT NULL AND (dedupe IS NULL OR first_with(pipe, dedupe, _now) = id);
+    END IF;
     PERFORM announce(texts(_request -> 'targets'));
     RETURN (
         SELECT jsonb_build_object('now', _now, 'taken', sum(quantity_of(sizes)), 'firsts', coalesce(
@@ -58,8 +63,12 @@ BEGIN
         SELECT ctid, key FROM messages WHERE pipe = _pipe AND state = 'arriving'
         ORDER BY place, seq LIMIT 5000
     ) AS oldest;
-    DELETE FROM messages
-    WHERE ctid = ANY (_rows) AND dedupe IS NOT NULL AND recall(pipe, dedupe, sent_at) IS NOT NULL;
+    WITH repeated AS (
+        DELETE FROM messages WHERE ctid = ANY (_rows)
+            AND dedupe IS NOT NULL AND recall(pipe, dedupe, sent_at) IS NOT NULL
+        RETURNING groups[1] AS job
+    )
+    DELETE FROM jobs WHERE id = ANY (ARRAY(SELECT job FROM repeated));
     WITH admitted AS (
         UPDATE messages SET
             arriving_as = NULL,

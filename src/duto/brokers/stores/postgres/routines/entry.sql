@@ -38,6 +38,11 @@ BEGIN
     WHEN 'exchange' THEN SELECT * INTO reply, payload FROM exchange(_request, _bodies);
     WHEN 'read' THEN SELECT * INTO reply, payload FROM read_page(_request);
     WHEN 'send', 'forward' THEN reply := send(_request, _bodies);
+    WHEN 'jobs' THEN
+        SELECT * INTO reply, payload
+        FROM read_jobs(texts(_request -> 'ids'), (_request -> 'with_replies')::boolean);
+    WHEN 'cancel_jobs' THEN reply := cancel_jobs(texts(_request -> 'ids'));
+    WHEN 'forget_jobs' THEN reply := forget_jobs(texts(_request -> 'ids'));
     WHEN 'sweep' THEN reply := sweep(_request);
     WHEN 'discard_groups' THEN reply := to_json(discard_oldest(_request ->> 'pipe'));
     WHEN 'admit' THEN reply := to_json(lock_and_admit(texts(_request -> 'pipes')));

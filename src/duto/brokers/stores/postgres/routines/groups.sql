@@ -6,10 +6,13 @@ DECLARE
     _sums jsonb := (
         SELECT jsonb_object_agg(id, change) FROM (
             SELECT id, sum(change) AS change FROM unnest(_groups, _changes) AS given (id, change)
-            GROUP BY id
+            WHERE NOT is_job(id) GROUP BY id
         ) AS summed);
 BEGIN
-    UPDATE groups SET pending = pending + (_sums -> id)::bigint WHERE id = ANY (_groups);
+    IF _sums IS NOT NULL THEN
+        UPDATE groups SET pending = pending + (_sums -> id)::bigint WHERE id = ANY (_groups);
+    END IF;
+    PERFORM count_in_jobs(_groups, _changes, '');
 END $$;
 
 -- Opens groups, parks parts and counts members. Returns the additions that are to be queued.
@@ -34,7 +37,7 @@ BEGIN
         WHERE opens_trace IS NULL AND (SELECT true FROM groups WHERE id = part_of) IS NULL);
     PERFORM count_members(array_agg(id), array_agg(change)) FROM (
         SELECT unnest(_outer), 1
-        UNION ALL SELECT unnest(groups), quantity_of(sizes) FROM unnest(_queued)
+        UNION ALL SELECT unnest(groups), quantity_of(sizes) FROM unnest(_queued) WHERE keep IS NULL
     ) AS members (id, change);
     RETURN _queued;
 END $$;
@@ -81,6 +84,7 @@ BEGIN
             DELETE FROM parts WHERE group_id = ANY (ARRAY(SELECT id FROM closed))
         )
         SELECT ARRAY(SELECT unnest(groups) FROM closed) INTO _groups;
+        PERFORM count_in_jobs(_groups, array_fill(-1, ARRAY[cardinality(_groups)]), 'lost');
     END LOOP;
 END $$;
 

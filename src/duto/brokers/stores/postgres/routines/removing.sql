@@ -25,8 +25,10 @@ BEGIN
     IF _called <> '{}' THEN
         DELETE FROM parts WHERE group_id = ANY (_called);
     END IF;
-    IF _groups <> '{}' THEN
-        PERFORM CASE WHEN _is_hop THEN count_members(_groups, _changes) ELSE discard(_groups) END;
+    IF _groups <> '{}' AND _is_hop THEN
+        PERFORM count_members(_groups, _changes);
+    ELSIF _groups <> '{}' THEN
+        PERFORM count_in_jobs(_groups, _changes, 'lost'), discard(_groups);
     END IF;
 END $$;
 
@@ -44,9 +46,10 @@ BEGIN
     SELECT * INTO _rows, _next FROM page(_request, 'inf');
     _rows := _rows || ARRAY(
         SELECT unnest(cut_out(ctid, _ids)) FROM messages
-        WHERE ctid = ANY (_rows) AND quantity > 1 AND _ids IS NOT NULL);
+        WHERE ctid = ANY (_rows) AND quantity > 1 AND (_request -> 'names_messages')::boolean);
     SELECT array_agg(ctid), coalesce(sum(quantity), 0) INTO _rows, _count FROM messages
-    WHERE ctid = ANY (_rows) AND (_ids IS NULL OR quantity = 1 AND _ids ? id);
+    WHERE ctid = ANY (_rows) AND
+        (_ids IS NULL OR quantity = 1 AND _ids ? id OR is_job(groups[1]) AND _ids ? groups[1]);
     IF (_request -> 'revive')::boolean THEN
         FOR _message IN
             SELECT key, seq FROM messages WHERE ctid = ANY (_rows) AND has_turn IS NOT NULL

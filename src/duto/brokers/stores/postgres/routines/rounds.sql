@@ -54,10 +54,16 @@ BEGIN
     _ordered := lock_pipes(_pipes, _exclusive);
     _now := clock();
 
+    IF _request -> 'jobs' <> '{}' THEN
+        PERFORM require_running(_request -> 'jobs');
+    END IF;
+    IF (_request -> 'fails_jobs')::boolean THEN
+        PERFORM announce(ARRAY['{job_news}']);
+    END IF;
     FOREACH _number IN ARRAY _expired LOOP
         PERFORM close_lease(_number, true);
     END LOOP;
-    IF _request -> 'targets' <> '[]' THEN
+    IF _request -> 'quantity' <> '0' THEN
         PERFORM add(_request, _bodies, NULL, _ordered, _now);
     END IF;
     FOREACH _pipe IN ARRAY keys_of(_request -> 'settled') LOOP

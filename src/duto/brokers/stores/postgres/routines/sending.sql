@@ -13,7 +13,13 @@ BEGIN
     IF _room < _taken OR (_request -> 'has_dedupe')::boolean THEN
         SELECT * INTO _additions, _taken, _firsts FROM screen(_additions, _bodies, _room, _now);
     END IF;
-    IF _request -> 'groups' <> '[]' THEN
+    IF (_request -> 'opens_jobs')::boolean THEN
+        _additions := open_jobs(_additions, _now);
+    END IF;
+    IF (_request -> 'has_replies')::boolean THEN
+        _additions := park_replies(_additions, _bodies, _now);
+    END IF;
+    IF (_request -> 'adds_members')::boolean THEN
         _additions := add_to_groups(_additions, _bodies, _now);
     END IF;
     IF _ordered <> '{}' THEN

@@ -35,9 +35,9 @@ function commands.remove()
   local tickets = {}
   Bundles.isolate(pipe, pipe.ready, '', request.runs)
   for _, run in ipairs(request.runs) do
-    local count = #tickets
-    Bundles.tickets(pipe.ready, '', { tickets = tickets, runs = { run } })
-    if #tickets > count then map(run.groups or {}, Groups.discard) end
+    local found = Bundles.tickets(pipe.ready, '', { runs = { run } })
+    for _, ticket in ipairs(found) do tickets[#tickets + 1] = ticket end
+    for _, id in ipairs(#found > 0 and run.groups or {}) do Groups.discard(id, count_all(found)) end
   end
   write_all('ZREM', pipe.ready, tickets)
   for _, message in ipairs(request.messages) do
@@ -47,6 +47,7 @@ function commands.remove()
       if message.dedupe then Intake.release_dedupe(pipe.name, message.dedupe, message.id) end
     end
   end
+  Jobs.forget_deaths(pipe, tickets)
   map(Queue.forget(pipe, tickets), Groups.drop)
   return count_all(tickets)
 end
@@ -68,6 +69,7 @@ function commands.revive()
   for _, place in ipairs(request.places) do
     if write('ZREM', pipe.dead, place) == 1 then tickets[#tickets + 1] = ticket_at(place) end
   end
+  Jobs.forget_deaths(pipe, tickets)
   write_all('HDEL', pipe.deaths, tickets)
   write_all('HDEL', pipe.marks, tickets)
   Queue.place(pipe, tickets, {})

@@ -5,7 +5,7 @@ local function settle(settled, lease)
   Bundles.isolate(pipe, pipe.in_flight, sortable(lease.number), settled.runs)
   map(Queue.forget(pipe, Queue.take_back(pipe, lease, settled.done)), Groups.drop)
   for id, count in pairs(settled.left) do
-    if lease.is_runner then Groups.count(id, -count) else Groups.discard(id) end
+    if lease.is_runner then Groups.count(id, -count) else Groups.discard(id, count) end
   end
   local returned, dues = Queue.take_back(pipe, lease, settled.returned), {}
   for _, back in ipairs(settled.put_back) do
@@ -17,6 +17,7 @@ local function settle(settled, lease)
   for _, dead in ipairs(settled.dead) do
     local ticket = Queue.take_back(pipe, lease, dead.receipts)[1]
     dead.receipts, dead.died_at, news[pipe.name] = nil, now, true
+    if dead.job then Jobs.note_death(dead.job, pipe, ticket) end
     write('ZADD', pipe.dead, 0, place_by_arrival(ticket))
     write('HSET', pipe.deaths, ticket, cmsgpack.pack(dead))
   end
@@ -34,6 +35,7 @@ local function apply(lease)
   local expired = request.recover and Leases.expired(request.lease) or {}
   Intake.screen(request.outputs, math.huge)
   map(request.entries, Journals.check)
+  Jobs.require_running(request.jobs)
   Values.check(request.writes)
 
   -- All is checked: the first write follows.

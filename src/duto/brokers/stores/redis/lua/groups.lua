@@ -61,6 +61,7 @@ function Groups.check()
 end
 
 function Groups.count(id, more)
+  if is_job(id) then return Jobs.count(id, more) end
   local group = change(id)
   if group then group.pending = group.pending + more end
 end
@@ -82,7 +83,12 @@ end
 -- Count a new record's messages in their groups. True if it waits here, and is not to be queued.
 function Groups.absorb(new)
   local count = new.count or 1
-  if new.opens_group then
+  if new.keep then
+    return not Jobs.open(new.groups[1], new.keep)
+  elseif new.part_of and is_job(new.part_of) then
+    Jobs.park(new.part_of, new.record)
+    return true
+  elseif new.opens_group then
     if change(new.id) or call('HEXISTS', GROUPS, new.id) == 1 then return true end
     open(new)
   elseif new.part_of and change(new.part_of) then
@@ -106,8 +112,9 @@ function Groups.drop(name)
   write('HDEL', GROUPS, name)
 end
 
--- A member has left the pipeline, so this group and those around it can never be whole.
-function Groups.discard(id)
+-- Members have left the pipeline, so this group and those around it can never be whole.
+function Groups.discard(id, count)
+  if is_job(id) then return Jobs.count(id, -(count or 1), 'lost') end
   local group = change(id)
   if not group then return end
   close(group)

@@ -35,6 +35,7 @@ function Intake.screen(additions, room)
   local dealt, duplicates = 0, {}
   for _, new in ipairs(additions) do
     Pipes.open(new.pipe)
+    if new.keep and format == 1 then refuse('no_jobs') end
     local key = new.dedupe and dedupe_key(new.pipe, new.dedupe)
     local first_id = key and (first_ids[key] or call('GET', key))
     if first_id then

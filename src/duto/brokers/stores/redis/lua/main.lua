@@ -21,8 +21,10 @@ end
 if client.is_new then check_permissions() end
 checked_size('SCARD', PIPES)
 Groups.check()
+Jobs.check()
 
 local result = commands[command]()
+Jobs.commit()
 
 if has_written and not exists then record_format() end
 -- Only a hint: a user whose ACL lacks the channel leaves the others to poll.

@@ -1,0 +1,79 @@
+"""Running, for a map, the filters that no live runner serves."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from duto.control.catalog import live_runners
+from duto.control.locator import Locator
+from duto.errors import BrokerUnavailable, DutoError, UsageError
+from duto.model.plan import Plan, RunOptions
+from duto.model.text import did_you_mean, listed
+from duto.runner.background import BackgroundRun
+from duto.system import clock
+
+LOOK_SECONDS = 1.0
+LEASE_SECONDS = 5.0
+"""Short, since a repeat of a killed map waits for it."""
+
+
+class MapRunner:
+    def __init__(
+        self, locator: Locator, plan: Callable[[], Plan], pipe: str, workers: int | None
+    ) -> None:
+        self._locator = locator
+        self._workers = workers
+        topology = locator.topology()
+        if locator.filters and pipe not in topology.readers:
+            raise UsageError(
+                f"No filter reads {pipe!r} (they read: {listed(topology.readers)})."
+                + did_you_mean(pipe, topology.readers)
+            )
+        reached = {pipe, *topology.downstream(pipe)}
+        self._specs = [spec for spec in topology.readers.values() if spec.pipe in reached]
+        self._plan = plan() if reached & locator.filters.keys() else None
+        self._runs: list[BackgroundRun] = []
+        self._own: set[str] = set()
+        self._looked_at = -math.inf
+        self.slots = max(((spec.batch or 1) * spec.concurrency for spec in self._specs), default=1)
+        """The messages that the workers of any one filter can take at once."""
+        self.obstacle = ""
+        """What the map is waiting for that only a person can mend."""
+
+    def serve_the_unserved(self) -> None:
+        """Again and again, since the runners that it relies on may go."""
+        if clock.now() - self._looked_at > LOOK_SECONDS:
+            for run in self._runs:
+                if run._has_gone():
+                    run.wait()  # Raises what ended it, if that was a fault.
+                    raise DutoError("The map's runner was stopped.")
+            with suppress(BrokerUnavailable):
+                self._look()
+            self._looked_at = clock.now()
+
+    def stop(self) -> None:
+        with ExitStack() as stops:
+            for run in self._runs:
+                stops.callback(run.stop)
+
+    def abort(self) -> None:
+        for run in self._runs:
+            run._abort()
+
+    def _look(self) -> None:
+        runners = self._locator.call(live_runners)
+        workers = {s.pipe: sum(r.workers.get(s.pipe, 0) for r in runners) for s in self._specs}
+        for spec in self._specs:
+            self.slots = max(self.slots, workers[spec.pipe] * (spec.batch or 1) * spec.concurrency)
+        served = self._own.union(*(runner.workers for runner in runners))
+        unserved = [spec for spec in self._specs if spec.pipe not in served]
+        runnable = [spec for spec in unserved if spec.pipe in self._locator.filters]
+        if runnable and self._plan is not None:
+            names = [spec.name for spec in runnable]
+            options = RunOptions(False, names, self._workers, LEASE_SECONDS, is_quiet=True)
+            self._runs.append(BackgroundRun(self._plan, options))
+            self._own.update(spec.pipe for spec in runnable)
+        paused = self._locator.catalog().paused
+        obstacles = [f"{s.name} is paused." for s in self._specs if s.pipe in paused]
+        obstacles += [f"No runner serves {s.name}." for s in unserved if s not in runnable]
+        self.obstacle = " ".join(obstacles if runners or self._specs else ["No runner is running."])
