@@ -24,7 +24,7 @@ bench: .venv/for-benchmarks bytecode
 	$(BIN)/python -m benchmarks.peers --latency
 
 bench-all: bench
-	for name in spreading splits scaling allocation features overheads endurance dashboard; do \
+	for name in jobs spreading splits scaling allocation features overheads endurance dashboard; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

@@ -41,7 +41,7 @@ class Job:
     def result(self, timeout: Seconds | None = None) -> Any:
         """Wait for its end, and give the one reply, or `None` if there is none.
 
-        Raises `JobFailed` if it has a dead letter or was cancelled, and `JobTimeout` at the timeout.
+        Raises `JobFailed` if it has a dead letter or was cancelled, or else `JobTimeout`.
         """
         return jobs.only_one(self.id, self.results(timeout))
 

@@ -35,8 +35,8 @@ class Sender:
         self, locator: Locator, pipe: str, timeout: Seconds | None = None, connection: object = None
     ) -> None:
         loading.refuse_while_importing("send()")
-        if (timeout := in_seconds(timeout)) is not None:
-            check_number("timeout", timeout, zero=True)
+        if timeout is not None:
+            check_number("timeout", in_seconds(timeout), zero=True)
         self.sent = 0
         self.duplicates = 0
         """How many of those sent were dropped by `dedupe`."""
@@ -53,7 +53,7 @@ class Sender:
         self._id_suffix = "" if self._traits.is_store else "0"
         """Not format 1's ids, so that a copy with another body is told apart: see `fingerprint`."""
         self._has_spans = spans.are_wanted()
-        self._timeout = math.inf if timeout is None else timeout
+        self._timeout = math.inf if timeout is None else in_seconds(timeout)
         self._connection = connection
         self._full_since: float | None = None
         if options.capacity is not None:

@@ -208,7 +208,7 @@ class Store(Queue):
 
     - Sending a message with `keep` opens the job that it names. If that job is known, the message
       is not stored.
-    - A member that reaches the job's pipe is parked as a reply. If the job has ended, it is dropped.
+    - A member that reaches the job's pipe is parked as a reply, or dropped if the job has ended.
     - The job ends with the commit that leaves it counting none, and is known for `keep` more.
     - Purging, deleting or receiving a member uncounts it and marks the job as lost.
     - Among the ids to purge, retry or delete, a job's stands for all of its messages.

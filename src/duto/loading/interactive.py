@@ -3,13 +3,16 @@
 import inspect
 import io
 import linecache
+import marshal
 import pickle
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
+
+from msgspec import Struct
 
 from duto.codecs import BodyTypes
 from duto.errors import UsageError
@@ -74,12 +77,26 @@ def _dump(value: object) -> tuple[bytes, list[Any]]:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, found: Any) -> Any:
+            if isinstance(found, CodeType):  # cloudpickle would drop the name of its cell.
+                return marshal.loads, (marshal.dumps(found),)
+            reduced = super().reducer_override(found)
             if isinstance(found, type | FunctionType) and found.__module__ == "__main__":
                 defined.append(found)
-            return super().reducer_override(found)
+                if isinstance(found, type):
+                    _fit_class(found, reduced)
+            return reduced
 
     Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue(), defined
+
+
+def _fit_class(cls: type, reduced: tuple[Any, ...]) -> None:
+    if issubclass(cls, Struct):  # It would arrive with no fields.
+        raise pickle.PicklingError(
+            f"{cls.__name__} is a msgspec Struct, which cannot be rebuilt there as a dataclass can"
+        )
+    attributes, _ = reduced[2]
+    attributes.pop("__msgspec_cache__", None)
 
 
 def _words_in_annotations(owner: Any) -> list[str]:

@@ -30,7 +30,7 @@ def run(plan: Plan, options: RunOptions) -> Result:
 
 
 def supervise(
-    runner: Runner, options: RunOptions, on_start: Callable[[], None] = lambda: None
+    runner: Runner, options: RunOptions, on_start: Callable[[], object] = lambda: None
 ) -> Result:
     with ExitStack() as undo:
         undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())

@@ -57,7 +57,8 @@ def _is_fresh(item: Delivery | Bundle, now: float) -> bool:
 
 
 def _settled(settlement: Settlement) -> Iterator[Delivery | Bundle]:
-    yield from (*settlement.done, *settlement.done_bundles, *settlement.returned_bundles)
+    yield from settlement.done
+    yield from (*settlement.done_bundles, *settlement.returned_bundles)
     yield from (each.delivery for each in settlement.put_back)
     yield from (each.delivery for each in settlement.dead)
 

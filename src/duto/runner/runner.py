@@ -86,7 +86,7 @@ class Runner:
         self._stop_requests += 1
         self._loop.wake()
 
-    def run(self, on_start: Callable[[], None] = lambda: None) -> Result:
+    def run(self, on_start: Callable[[], object] = lambda: None) -> Result:
         on_start = cache(on_start)  # Only once.
         is_orderly = False
         try:
@@ -119,7 +119,7 @@ class Runner:
         self._scaling = Scaling(plan, self._filters, options.workers)
         self._run = RunRecord(self._scaling.id, plan.name, [spec.name for spec in self._specs])
 
-    def _start(self, on_wait: Callable[[], None]) -> bool:
+    def _start(self, on_wait: Callable[[], object]) -> bool:
         """Claim nothing until every broker answers and every filter has loaded."""
         pools, threads = self._pools.values(), self._threads
         are_current: list[bool] = []
@@ -156,7 +156,7 @@ class Runner:
         self._scaling.begin()
         return True
 
-    def _upgrade(self, thread: BrokerThread, on_wait: Callable[[], None]) -> bool:
+    def _upgrade(self, thread: BrokerThread, on_wait: Callable[[], object]) -> bool:
         """Wait for older runners to go, and upgrade the store. False if stopped first."""
         has_said_why = False
         answers: list[Obstacle | None] = []
