@@ -10,9 +10,11 @@ from duto.errors import BrokerUnavailable, DutoError, UsageError
 from duto.model.plan import Plan, RunOptions
 from duto.model.text import did_you_mean, listed
 from duto.runner.background import BackgroundRun
-from duto.system import clock
+from duto.system import clock, resources
 
 LOOK_SECONDS = 1.0
+MOST_FIRST_WORKERS = 8
+"""Nothing is known yet of the memory that each takes. The allocator adds any more."""
 LEASE_SECONDS = 5.0
 """Short, since a repeat of a killed map waits for it."""
 
@@ -40,7 +42,7 @@ class MapRunner:
         self.obstacle = ""
         """What the map is waiting for that only a person can mend."""
 
-    def serve_the_unserved(self) -> None:
+    def serve_the_unserved(self, inputs: int) -> None:
         """Again and again, since the runners that it relies on may go."""
         if clock.now() - self._looked_at > LOOK_SECONDS:
             for run in self._runs:
@@ -48,7 +50,7 @@ class MapRunner:
                     run.wait()  # Raises what ended it, if that was a fault.
                     raise DutoError("The map's runner was stopped.")
             with suppress(BrokerUnavailable):
-                self._look()
+                self._look(inputs)
             self._looked_at = clock.now()
 
     def stop(self) -> None:
@@ -60,7 +62,7 @@ class MapRunner:
         for run in self._runs:
             run._abort()
 
-    def _look(self) -> None:
+    def _look(self, inputs: int) -> None:
         runners = self._locator.call(live_runners)
         workers = {s.pipe: sum(r.workers.get(s.pipe, 0) for r in runners) for s in self._specs}
         for spec in self._specs:
@@ -71,6 +73,8 @@ class MapRunner:
         if runnable and self._plan is not None:
             names = [spec.name for spec in runnable]
             options = RunOptions(False, names, self._workers, LEASE_SECONDS, is_quiet=True)
+            at_first = self._workers or min(int(resources.cores()), MOST_FIRST_WORKERS)
+            options.first_workers = min(at_first // len(runnable), inputs)
             self._runs.append(BackgroundRun(self._plan, options))
             self._own.update(spec.pipe for spec in runnable)
         paused = self._locator.catalog().paused

@@ -95,7 +95,7 @@ class Mapper:
             while self._ungiven or not self._inputs.is_over:
                 has_submitted = self._submit()
                 if self._running:
-                    self._runner.serve_the_unserved()
+                    self._runner.serve_the_unserved(len(self._running))
                 if has_submitted:
                     submitted_at = clock.now()
                 elif self._running and not self._has_result():

@@ -69,6 +69,7 @@ class Decoder:
         self._has_codec = any(map(codecs.of, kinds))
         self._is_structure = all(map(_is_structure, kinds))
         self._keeps_bytes = format is None and annotation in (Any, bytes)
+        self._keeps_text = format is None and self._takes_text
         self._own_hint = name_of(annotation) if is_model(annotation) else False
         self._read_json = self._one_pass_reader()
         self._fits_as_written = annotation in _BUILT_IN or (
@@ -105,7 +106,12 @@ class Decoder:
         return self.annotation.__name__ if is_class else str(self.annotation)
 
     def __call__(self, body: bytes, content_type: str, hint: str | None = None) -> Any:
-        if content_type == JSON:
+        if content_type == TEXT and self._keeps_text:
+            try:
+                return body.decode()
+            except UnicodeError:
+                pass  # Explained below.
+        elif content_type == JSON:
             is_as_written = hint == self._own_hint or (
                 self._fits_as_written and (hint is None or not hint.startswith((MARK, "sep=")))
             )

@@ -28,6 +28,7 @@ MSGPACK = "application/msgpack"
 
 _FORMAT_1_ID = re.compile("[0-9a-f]{29}")
 _DERIVED_ID = re.compile(r"(.+)-[0-9a-f]{16}", re.DOTALL)
+_new_digest = blake2b(digest_size=8).copy  # Twice as fast as making one.
 
 
 class Membership(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -131,5 +132,6 @@ def trace_of(id: str) -> str:
 
 def derived_id(parent: str, trace: str, position: int, pipe: str) -> str:
     """An output's id. A repeated hop gives the same one, and it names its trace."""
-    digest = blake2b(f"{parent} {position} {pipe}".encode(), digest_size=8).hexdigest()
-    return f"{trace}-{digest}"
+    digest = _new_digest()
+    digest.update(f"{parent} {position} {pipe}".encode())
+    return f"{trace}-{digest.hexdigest()}"

@@ -139,3 +139,5 @@ class RunOptions(Struct):
     log_format: str = "text"
     is_quiet: bool = False
     """Log only warnings and errors."""
+    first_workers: int = 1
+    """How many each filter starts with, within its own bounds."""

@@ -116,6 +116,7 @@ class Runner:
         for spec in self._specs:
             filter = RunningFilter(plan, spec, options.log_format, *shared)
             self._filters[spec.pipe], self._pools[spec.pipe] = filter, filter.pool
+            filter.resize(min(max(options.first_workers, spec.least_workers), spec.most_workers))
         self._scaling = Scaling(plan, self._filters, options.workers)
         self._run = RunRecord(self._scaling.id, plan.name, [spec.name for spec in self._specs])
 

@@ -13,7 +13,7 @@ from duto.codecs import BodyError
 from duto.errors import UsageError
 from duto.loading.signatures import Parameter, Signature
 from duto.model.bundle import MAX_MEMBER_BYTES
-from duto.model.envelope import Envelope, Outgoing, pack
+from duto.model.envelope import Envelope, Outgoing, derived_id, pack
 from duto.model.jobs import job_of
 from duto.model.message import Message, delivered
 from duto.model.plan import FilterSpec, Plan
@@ -55,10 +55,11 @@ class Hop:
         self._pid = os.getpid()
         self._signature = Signature.in_plan(plan, spec, code)
         self._router = Router(plan, spec, bundles=bundles)
-        self.has_plain_calls = self._router.has_plain_outputs and spec.of is None
         self._input = self._signature.input
         self._instance: Any = code() if isinstance(code, type) else None
         self._function = code if self._instance is None else self._instance.process
+        has_plain_calls = self._router.has_plain_outputs and spec.of is None
+        self.call_plain = self._plain_caller() if has_plain_calls else self.call_one
 
     def close(self) -> Any:
         """What the filter's own `close` gives, which may need awaiting."""
@@ -82,32 +83,50 @@ class Hop:
         except BaseException as error:
             return self._failed(error)
 
-    def call_plain(self, delivery: Delivery) -> bytes | Outcome:
-        """As `call_one`, but a plain call gives just its packed output, or no bytes for none."""
-        source = delivery.envelope
-        if delivery.attempts or source.groups or source.dedupe or source.blob:
-            return self.call_one(delivery)
-        current_delivery.set(delivery)
-        try:
-            result = self._function(self._value(self._input, source, delivery))
-            if forks.is_child or not _is_ordinary(type(result)):
-                return self._finish(delivery, result)
-            if result is None:
-                return b""
-            if not self.spec.to:
-                return self._outcome(delivery, result)
+    def _plain_caller(self) -> Callable[[Delivery], bytes | Outcome]:
+        """As `call_one`, but a plain call gives just its packed output, or no bytes for none.
+
+        This is most of what a trivial hop costs, so all that it needs is looked up beforehand.
+        """
+        function, note_delivery = self._function, current_delivery.set
+        decode = self._input.decode.__call__
+        [pipe] = self.spec.to or [""]
+        encode = self._router.encoders.get(pipe)
+        wants_message = self._input.wants_message
+
+        def call(delivery: Delivery) -> bytes | Outcome:
+            source = delivery.envelope
+            if delivery.attempts or source.groups or source.dedupe or source.blob:
+                return self.call_one(delivery)
+            note_delivery(delivery)
             try:
-                output = self._router.only_output(source, result)
-            except UsageError as error:
-                raise Refused(error) from None
-            if (
-                len(output.body) < MAX_MEMBER_BYTES
-                and len(packed := pack(output)) < MAX_MEMBER_BYTES
-            ):
-                return packed
-            return self._router.seal(source, [Outgoing(self.spec.to[0], output)])
-        except BaseException as error:
-            return self._failed(error)
+                try:
+                    value = decode(source.body, source.content_type, source.hint)
+                except BodyError as error:
+                    raise Refused(error) from None
+                result = function(delivered(source, value) if wants_message else value)
+                if forks.is_child or not (type(result) is str or _is_ordinary(type(result))):
+                    return self._finish(delivery, result)
+                if result is None:
+                    return b""
+                if encode is None:
+                    return self._outcome(delivery, result)
+                try:
+                    body, content_type, hint = encode(result)
+                except UsageError as error:
+                    raise Refused(error) from None
+                output = Envelope(
+                    derived_id(source.id, source.trace, 0, pipe), source.trace, body, content_type,
+                    0.0, source.priority, source.key, source.headers,
+                )  # fmt: skip
+                output.hint = hint
+                if len(body) < MAX_MEMBER_BYTES > len(packed := pack(output)):
+                    return packed
+                return self._router.seal(source, [Outgoing(pipe, output)])
+            except BaseException as error:
+                return self._failed(error)
+
+        return call
 
     def _finish(self, delivery: Delivery, result: Any) -> Outcome:
         if _is_async(type(result)):

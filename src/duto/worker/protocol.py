@@ -32,7 +32,7 @@ class Chunk(Struct, tag=True):
     deadline: float
     """On the monotonic clock. After it, a serial worker starts no further call of this chunk."""
     max_outputs: int = 0
-    """Nor does it once the chunk has given this many, unless that is 0."""
+    """Nor once the chunk has given this many, unless that is 0. It is no less than its messages."""
     read_elsewhere: list[str] = []
     """The filter's output pipes that another pipeline reads. Jobs go on in those."""
 

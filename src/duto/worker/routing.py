@@ -32,13 +32,13 @@ class Router:
         self._spec = spec
         self._brokers = {to: plan.traits[plan.url_of(to)] for to in spec.to}
         types = type_loading.load(plan.bodies)
-        self._encoders = {
+        self.encoders = {
             to: types.encoder(
                 to,
                 plan.pipes[to].format,
                 self._brokers[to].body_limit(plan.pipes[to]),
                 to in plan.bodies.read_typed,
-            )
+            ).__call__
             for to in spec.to
         }
         topology = Topology(plan.filters)
@@ -65,18 +65,6 @@ class Router:
     def with_body(self, envelope: Envelope) -> Envelope:
         return with_body(envelope, self._blob_stores.get(self._spec.pipe))
 
-    def only_output(self, source: Envelope, value: Any) -> Envelope:
-        return self._envelope(source, value, 0, self._spec.to[0])
-
-    def _envelope(self, source: Envelope, value: Any, position: int, pipe: str) -> Envelope:
-        body, content_type, hint = self._encoders[pipe](value)
-        envelope = Envelope(
-            derived_id(source.id, source.trace, position, pipe), source.trace, body, content_type,
-            0.0, source.priority, source.key, source.headers,
-        )  # fmt: skip
-        envelope.hint = hint
-        return envelope
-
     def add(self, source: Envelope, value: Any, outputs: list[Outgoing], before: int) -> None:
         """Encode a value now, since a generator may change it before it yields again."""
         pipes, message = self._spec.to, None
@@ -93,7 +81,11 @@ class Router:
                 self._spec.name,
             )
         for pipe in pipes:
-            output = Outgoing(pipe, self._envelope(source, value, before + len(outputs), pipe))
+            body, content_type, hint = self.encoders[pipe](value)
+            id = derived_id(source.id, source.trace, before + len(outputs), pipe)
+            envelope = Envelope(id, source.trace, body, content_type, 0.0, source.priority)
+            envelope.key, envelope.headers, envelope.hint = source.key, source.headers, hint
+            output = Outgoing(pipe, envelope)
             if message is not None:
                 self._brokers[pipe].check(message, pipe)
                 apply_settings(message, output)

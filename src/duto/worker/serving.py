@@ -1,13 +1,13 @@
 """The ways in which a worker takes chunks: one call after another, in threads, or in tasks."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, NoReturn
 
 from duto.loading import user_traceback
-from duto.model.bundle import count_of
-from duto.model.records import deliveries
+from duto.model.bundle import Bundle, count_of
+from duto.model.records import Claimed, Delivery, deliveries
 from duto.system import clock
 from duto.system.channel import Channel
 from duto.system.exiting import exit_now
@@ -50,45 +50,46 @@ def _send(caller: Caller, channel: Channel, *results: Finished) -> None:
 
 def _run_serially(chunk: Chunk, caller: Caller, shared: Progress) -> Finished:
     hop, new_context, now = caller.hop, caller.context.copy, clock.now
-    is_async, call = hop.spec.is_async, hop.call_plain if hop.has_plain_calls else hop.call_one
-    started_at, sizes, took, packed = (
-        shared.call_started_at,
-        shared.sizes,
-        shared.took,
-        shared.packed,
-    )
-    progress, room, deadline = shared.count, len(packed), chunk.deadline
-    used = outcomes = 0
-    outputs_left = chunk.max_outputs or math.inf
-    for count, delivery in enumerate(deliveries(chunk.messages)):
+    call = (lambda delivery: caller.call([delivery])[0]) if hop.spec.is_async else hop.call_plain
+    started_at, progress = shared.call_started_at, shared.count
+    sizes, took, packed = shared.sizes, shared.took, shared.packed
+    room, deadline = len(packed), chunk.deadline
+    count = used = outcomes = surplus = 0
+    for delivery in _one_bundle_at_a_time(chunk.messages):
         # The clock is read after the progress is marked. So past the deadline the runner can take
         # back all but the marked call, with no lock.
-        start = now()
-        if count and start > deadline:
+        if (start := now()) > deadline and count:
             break
         started_at[0] = start
-        result = caller.call([delivery])[0] if is_async else new_context().run(call, delivery)
+        result = new_context().run(call, delivery)
         took[count] = seconds = now() - start
         if isinstance(result, bytes):
             sizes[count] = size = len(result)
-            outputs_left -= size > 0
         else:
             result.took = seconds
-            outputs_left -= count_of(result.outputs)
+            surplus += count_of(result.outputs) - 1
+            if 0 < chunk.max_outputs <= count + 1 + surplus:
+                deadline = 0.0
             size = len(result := within_limits(result))
             sizes[count] = size + IS_OUTCOME
             # Each change between the two kinds of result costs the runner more than a few save.
-            if (outcomes := outcomes + 1) > 2 + count // 16:
+            # Only this branch keeps to `max_outputs`, which plain calls alone cannot pass.
+            outcomes += 1
+            is_mixed = outcomes > 2 + count // 16 or (surplus > 0 and chunk.max_outputs > 0)
+            if is_mixed and not hop.spec.is_async:
                 call = hop.call_one
-        if used + size > room:
+        if (end := used + size) > room:
             return shared.read(chunk.number, result)
-        packed[used : used + size] = result
-        used += size
+        packed[used:end] = result
+        used = end
         started_at[0] = 0.0
-        progress[0] = count + 1
-        if outputs_left <= 0:
-            break
+        progress[0] = count = count + 1
     return shared.read(chunk.number)
+
+
+def _one_bundle_at_a_time(messages: Claimed) -> Iterator[Delivery]:
+    """So that they are still in the processor's cache when they are used."""
+    return chain.from_iterable(deliveries([m]) if isinstance(m, Bundle) else [m] for m in messages)
 
 
 def _timed(chunk: Chunk, start: float, outcomes: list[Outcome]) -> Finished:
