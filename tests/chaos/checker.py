@@ -21,6 +21,8 @@ class Evidence:
     """The bodies in each last pipe, in their order of arrival."""
     left: dict = field(default_factory=dict)
     """Counts of whatever is anywhere else."""
+    replies: dict = field(default_factory=dict)
+    """The results of the orders that were submitted as jobs. They are among the outputs too."""
 
 
 def check(evidence):
@@ -41,6 +43,11 @@ def check(evidence):
     if evidence.is_store:
         found["doubled"] = [result for result, count in arrived.items() if count > 1]
         found["out of order"] = list(_overtaken(evidence.outputs["log"]))
+        found["wrong replies"] = [
+            number
+            for number, replies in evidence.replies.items()
+            if replies != sorted(replies) or {reply[0] for reply in replies} != {number}
+        ]
     return {kind: examples for kind, examples in found.items() if examples}
 
 

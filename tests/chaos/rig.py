@@ -6,7 +6,7 @@ import struct
 import sys
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import count
 
 import duto
@@ -71,6 +71,7 @@ class Rig(ExitStack):
         self.seats = []
         self.proxy = None
         self._folder = folder
+        self._jobs = {}
         self._has_sent_enough = threading.Event()
         (folder / "app.py").write_text(code)
 
@@ -133,6 +134,14 @@ class Rig(ExitStack):
         for pipe in ("log", "books", "copies") if evidence.is_store else ("log", "worked"):
             with app.pipe(pipe).receive(limit=10**8, wait=0 if evidence.is_store else 1) as arrived:
                 evidence.outputs[pipe] = [message.body for message in arrived]
+        for number, (reply, id) in self._jobs.items():
+            job = app.job(id)
+            if (status := job.status()).state == "done":
+                evidence.replies[number] = job.results()
+                evidence.outputs[reply] += evidence.replies[number]
+            else:
+                evidence.left[f"in job {number}, which is {status.state}"] = status.pending or 1
+        app.close()
         return evidence
 
     def _wait_for_quiet(self, broker, pipes):
@@ -155,7 +164,21 @@ class Rig(ExitStack):
             if evidence.sent - max(seat.pulse()[2] for seat in self.seats) < backlog:
                 numbers = range(evidence.sent, evidence.sent + backlog // 4)
                 evidence.sent = numbers.stop
+                if evidence.is_store and numbers.start // len(numbers) % 2:
+                    self._submit(orders, numbers)
+                    continue
                 try:
                     orders.send_many(duto.Message(n, key=str(n % KEYS)) for n in numbers)
                 except duto.DutoError:
                     evidence.unsure.update(numbers)
+
+    def _submit(self, orders, numbers):
+        """Until each is known to be stored, which its dedupe key makes harmless."""
+        for number in numbers:
+            reply = "copies" if number % 20 == 7 else "books"
+            while number not in self._jobs:
+                with suppress(duto.BrokerError):
+                    job = orders.submit(
+                        number, reply=reply, key=str(number % KEYS), dedupe=str(number)
+                    )
+                    self._jobs[number] = reply, job.id

@@ -31,6 +31,7 @@ def test_every_kind_of_fault_leaves_every_message_accounted_for(own_servers, tmp
     result = trial(own_servers.start(SERVERS[kind]), tmp_path, WEIGHTS[kind], 12, seed=1)
     assert result.violations == {}
     assert result.faults["kill_runner"]
+    assert result.jobs
 
 
 def test_the_checker_fails_when_the_hop_is_not_atomic(own_servers, tmp_path):
@@ -62,3 +63,10 @@ def test_the_checker_names_each_kind_of_violation(harm, kinds):
     copies = [[number, n] for number in (7, 27) for n in range(200) if n != 3]
     outputs = {"log": log, "books": books, "copies": copies}
     assert check(Evidence(True, 40, set(), outputs, left)).keys() == kinds
+
+
+@pytest.mark.parametrize("replies", [[], [[7, 1], [7, 0]], [[8, 0]]])
+def test_the_checker_names_a_job_with_the_wrong_replies(replies):
+    assert check(Evidence(True, outputs={"log": []}, replies={7: replies})) == {
+        "wrong replies": [7]
+    }

@@ -18,6 +18,7 @@ TRIES = 5
 class Result(NamedTuple):
     faults: Counter
     orders: int
+    jobs: int
     seconds: float
     violations: dict
 
@@ -44,4 +45,5 @@ def trial(server, folder, weights, count, seed, code=PIPELINE):
             violations = {"unreadable": [str(error)]}
     others = {"stalled": stalls, "crashed": rig.crashes}
     violations |= {kind: found for kind, found in others.items() if found}
-    return Result(done, rig.evidence.sent, time.monotonic() - began, violations)
+    counts = rig.evidence.sent, len(rig.evidence.replies)
+    return Result(done, *counts, time.monotonic() - began, violations)

@@ -1,11 +1,12 @@
 """Writing lists, dicts and models as JSON or MessagePack, and reading them back to be sure."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from types import GenericAlias
+from types import GenericAlias, MemberDescriptorType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -14,7 +15,7 @@ from duto.codecs.annotations import name_of
 from duto.codecs.comparing import MISSING, SEQUENCES, difference, step
 from duto.codecs.custom import Codec, Codecs
 from duto.codecs.decoding import PARSERS, Decoder, shared_decoder
-from duto.codecs.models import is_model, unlike_keys
+from duto.codecs.models import fields_of, is_model, is_pydantic_dataclass, unlike_keys
 from duto.codecs.notes import MARK, NOTE, VALUE
 from duto.codecs.refusals import Lossy, Unfit, cannot_travel, changed, encode_with, not_finite
 from duto.codecs.scalars import NATIVE, PLAIN, simplify
@@ -29,6 +30,8 @@ Objects = dict[type, list[Any]]
 
 _SCALAR, _CONTAINER, _OBJECT = range(3)
 _NEVER_LOST = PLAIN - {float}
+_MOST_FLAT = 256
+_Fields = tuple[Callable[[Any], tuple[Any, ...]], tuple[type, ...]]
 
 
 class StructureWriter:
@@ -41,6 +44,8 @@ class StructureWriter:
         library: Any = msgspec.json if self._is_json else msgspec.msgpack
         self._dump: Callable[[Any], bytes] = library.Encoder(enc_hook=self._simplified).encode
         self._dump_any: Callable[[Any], bytes] = library.Encoder(enc_hook=self._coded).encode
+        self._flat_records: dict[type, tuple[*_Fields, str | None] | None] = {}
+        """Once one has come back, so will any whose fields hold just what they declare."""
 
     def write(self, value: Any) -> Encoded:
         try:
@@ -51,11 +56,18 @@ class StructureWriter:
             return self._write_with_notes(value)
         cls: type = type(value)
         hint: str | None
+        if flat := self._flat_records.get(cls):
+            read_fields, types, hint = flat
+            if tuple(map(type, read_fields(value))) == types and b"null" not in body:
+                return body, self._content_type, hint
         if cls in _NEVER_LOST:
             return body, self._content_type, None
         if cls is not dict and _sort_of(cls) == _OBJECT:
             hint = _hint_of(cls)
             is_sound = has_models = self._come_back(cls, value, body, hint)
+            if is_sound and cls not in self._flat_records and len(self._flat_records) < _MOST_FLAT:
+                fields = _reader_of(cls, self._format, self._codecs) and _flat_fields(cls)
+                self._flat_records[cls] = fields and (*fields, hint)
         else:
             objects = _survey(value, self._is_json and b"null" in body)
             if not objects:
@@ -292,3 +304,20 @@ def _summary(*classes: type) -> tuple[str | None, bool]:
 def _hint_of(*classes: type) -> str | None:
     names = " ".join(sorted(map(name_of, classes)))
     return names.encode()[: MAX_HINT_BYTES - 2].decode(errors="ignore") or None
+
+
+def _flat_fields(cls: Any) -> _Fields | None:
+    """Their reader and their types, for a plain dataclass of numbers and texts."""
+    has_own_code = hasattr(cls, "__post_init__") or is_pydantic_dataclass(cls)
+    if has_own_code or not dataclasses.is_dataclass(cls):
+        return None
+    fields = fields_of(cls)
+    are_plain = all(
+        field.annotation in (int, float, str, bool)
+        and not field.name.startswith("_")
+        and type(getattr(cls, field.name, None)) in (*PLAIN, MemberDescriptorType)
+        for field in fields
+    )
+    if len(fields) < 2 or not are_plain:  # For one name, `attrgetter` gives no tuple.
+        return None
+    return operator.attrgetter(*(f.name for f in fields)), tuple(f.annotation for f in fields)

@@ -33,10 +33,12 @@ class Values:
             raise Conflict(sorted(stale))
 
     def write(self, writes: Sequence[Write]) -> None:
-        for write in writes:
-            self._db.execute(self._statement(write), {**asdict(write), "now": self._now})
-        if writes and not self._has_only_data:
-            _drop_expired(self._db, "named_values", "name", self._now, len(writes))
+        versions = [
+            self._db.execute(self._statement(write), {**asdict(write), "now": self._now}).get
+            for write in writes
+        ]
+        if added := versions.count(1):
+            _drop_expired(self._db, "named_values", "name", self._now, added)
 
     def _statement(self, write: Write) -> str:
         if write.delete:
@@ -47,7 +49,8 @@ class Values:
         return (
             "REPLACE INTO named_values SELECT :name, coalesce(:data, value, x''), "
             "coalesce(count, 0) + :add, coalesce(version, 0) + 1, coalesce(:now + :keep, 9e999) "
-            "FROM (SELECT 1) LEFT JOIN named_values ON name = :name AND expires_at > :now"
+            "FROM (SELECT 1) LEFT JOIN named_values ON name = :name AND expires_at > :now "
+            "RETURNING version"
         )
 
     def _version(self, write: Write) -> int:

@@ -98,6 +98,11 @@ class Queues:
             self._index_keys(pipe, [(seq, message.envelope) for seq, message in numbered])
         self._enqueue(pipe, [PutBack(Delivery(seq, m.envelope), m.delay) for seq, m in numbered])
 
+    def has_waiting(self, name: str) -> bool:
+        """Ready or delayed. Most claims of a small round find neither."""
+        query = f"SELECT 1 FROM queue WHERE pipe = ? AND state <= {DELAYED} LIMIT 1"
+        return bool(self._db.execute(query, (self._pipes[name].id,)).get)
+
     def claim(self, name: str, lease: int, limit: int, *, is_runner: bool) -> Claimed:
         pipe = self._pipes[name]
         self._wake_due(pipe)

@@ -151,6 +151,8 @@ class Transaction:
 
     def _claim(self, claim: Claim, lease: int, reply: Reply, *, is_runner: bool) -> None:
         limit, pipe = claim.limit, self.pipes[claim.pipe]
+        if claim.rate is None and not self.queues.has_waiting(claim.pipe):
+            return
         # Unused allowance is kept for a moment only, so a late round loses none of it.
         spent_until = max(pipe.rate_spent_until, self.now - RATE_BURST_SECONDS)
         if claim.rate is not None:

@@ -31,6 +31,8 @@ GRANT SELECT ON duto_format TO PUBLIC;
 ALTER TABLE records
     ADD count bigint NOT NULL DEFAULT 0, ADD version bigint NOT NULL DEFAULT 1,
     ADD expires_at float8;
+-- Every hop rewrites its run's report.
+ALTER TABLE records SET (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
 CREATE INDEX records_by_expiry ON records (expires_at) WHERE expires_at IS NOT NULL;
 
 -- A row with `sizes` is a bundle: `envelope` has its messages end to end, and its `id` is empty.

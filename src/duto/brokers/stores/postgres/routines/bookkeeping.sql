@@ -41,42 +41,53 @@ BEGIN
     END LOOP;
 END $$;
 
--- A conflict undoes the whole commit. Also drops twice as many expired values as it writes.
+-- A conflict undoes the whole commit. Also drops twice as many expired values as it adds.
 CREATE FUNCTION write_values(_writes jsonb, _bodies bytea) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    _names text[] := texts(jsonb_path_query_array(_writes, '$[*].name'));
+    _now float8;
+    _locks text[] := '{}';
     _conflicts jsonb;
-    _write record;
+    _write jsonb;
+    _data bytea;
+    _added integer := 0;
 BEGIN
     -- Names share locks, since the server has room for only a few thousand.
-    PERFORM take_locks('{}', array_agg(DISTINCT 'values ' || (hashtext(name) & 63)))
-    FROM unnest(_names) AS name;
-    DELETE FROM records WHERE name = ANY (_names) AND coalesce(expires_at <= clock(), false);
-    SELECT jsonb_agg(DISTINCT name) INTO _conflicts
-    FROM jsonb_to_recordset(_writes) AS write (name text, expect bigint)
-    WHERE expect <> coalesce((SELECT version FROM records WHERE name = write.name), 0);
+    FOR _n IN 0 .. jsonb_array_length(_writes) - 1 LOOP
+        _locks := _locks || ('values ' || (hashtext(_writes -> _n ->> 'name') & 63));
+    END LOOP;
+    PERFORM take_locks('{}', _locks);
+    _now := clock();
+    IF _writes @? '$[*].expect ? (@ != null)' THEN
+        SELECT jsonb_agg(DISTINCT name) INTO _conflicts
+        FROM jsonb_to_recordset(_writes) AS write (name text, expect bigint)
+        WHERE expect <> coalesce((
+            SELECT version FROM records WHERE name = write.name AND coalesce(expires_at > _now, true)
+        ), 0);
+    END IF;
     IF _conflicts IS NOT NULL THEN
         RAISE restrict_violation USING MESSAGE = 'named values have changed', DETAIL = _conflicts;
     END IF;
-    FOR _write IN
-        SELECT * FROM jsonb_to_recordset(_writes)
-            AS write (name text, data jsonb, add bigint, "delete" boolean, keep float8)
-    LOOP
-        IF _write."delete" THEN
-            DELETE FROM records WHERE name = _write.name;
-        ELSE
-            INSERT INTO records AS stored (name, value, count, expires_at)
-            VALUES (
-                _write.name, coalesce(slice(_bodies, _write.data), ''), _write.add,
-                clock() + _write.keep)
-            ON CONFLICT (name) DO UPDATE SET
-                value = coalesce(slice(_bodies, _write.data), stored.value),
-                count = stored.count + _write.add,
-                version = stored.version + 1,
-                expires_at = excluded.expires_at;
+    FOR _n IN 0 .. jsonb_array_length(_writes) - 1 LOOP
+        _write := _writes -> _n;
+        _data := slice(_bodies, _write -> 'data');
+        IF (_write -> 'delete')::boolean THEN
+            DELETE FROM records WHERE name = _write ->> 'name';
+            CONTINUE;
         END IF;
+        UPDATE records SET
+            value = coalesce(_data, value), count = count + (_write -> 'add')::bigint,
+            version = version + 1, expires_at = _now + (_write ->> 'keep')::float8
+        WHERE name = _write ->> 'name' AND coalesce(expires_at > _now, true);
+        CONTINUE WHEN FOUND;
+        DELETE FROM records WHERE name = _write ->> 'name';
+        INSERT INTO records (name, value, count, expires_at) VALUES (
+            _write ->> 'name', coalesce(_data, ''), (_write -> 'add')::bigint,
+            _now + (_write ->> 'keep')::float8);
+        _added := _added + 1;
     END LOOP;
-    DELETE FROM records WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM records WHERE expires_at <= (SELECT clock())
-        ORDER BY expires_at LIMIT 2 * cardinality(_names) FOR UPDATE SKIP LOCKED));
+    IF _added > 0 THEN
+        DELETE FROM records WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM records WHERE expires_at <= _now
+            ORDER BY expires_at LIMIT 2 * _added FOR UPDATE SKIP LOCKED));
+    END IF;
 END $$;
