@@ -3,7 +3,7 @@ BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check
 SMOKE_TESTS = tests/examples/test_real_books.py tests/api/test_embedding.py
 
-.PHONY: demo test lint bench bench-all chaos model matrix smoke bytecode
+.PHONY: demo test test-all lint bench bench-all chaos model matrix smoke bytecode
 
 demo: .venv/for-examples
 	$(BIN)/python examples/books/demo.py
@@ -11,6 +11,9 @@ demo: .venv/for-examples
 # Most tests wait on other processes, so more of them run at once than there are cores.
 test: .venv/for-tests bytecode
 	$(BIN)/pytest -n 4 --dist loadgroup
+
+test-all: .venv/for-tests bytecode
+	$(BIN)/pytest -n 4 --dist loadgroup --every-store --model-examples 60
 
 lint: .venv/for-tests
 	$(BIN)/ruff check .

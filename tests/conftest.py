@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
+from zlib import crc32
 
 import pytest
 
@@ -20,14 +21,16 @@ TESTS = Path(__file__).parent
 
 def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="only SQLite: no server and no browser")
+    parser.addoption("--every-store", action="store_true", help="even where any one would do")
     parser.addoption("--pdfs", metavar="DIR", help="run the books example on these PDFs")
-    parser.addoption("--model-examples", type=int, default=40, help="for the state machine")
+    parser.addoption("--model-examples", type=int, default=20, help="for the state machine")
     parser.addoption("--model-seed", type=int, default=0, help="for the state machine")
     parser.addoption("--model-shrink", action="store_true", help="shorten its failing example")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*features): Feature members, or 'store'")
+    config.addinivalue_line("markers", "any_store: it tests what is built above the stores")
     config.addinivalue_line("markers", "posix(what): uses something that Windows does not have")
 
 
@@ -51,6 +54,12 @@ def pytest_generate_tests(metafunc):
         needs = [need for mark in metafunc.definition.iter_markers("needs") for need in mark.args]
         names = ["sqlite"] if metafunc.config.getoption("core") else SERVERS
         able = [name for name in names if _has_all(SERVERS[name].scheme, needs)]
+        stores = [name for name in able if _has_all(SERVERS[name].scheme, ["store"])]
+        is_any = metafunc.definition.get_closest_marker("any_store")
+        if is_any and stores and not metafunc.config.getoption("every_store"):
+            # By its name, so that such tests spread over the stores and each keeps its own.
+            del stores[crc32(metafunc.function.__name__.encode()) % len(stores)]
+            able = [name for name in able if name not in stores]
         metafunc.parametrize("broker_name", able)
 
 

@@ -10,11 +10,14 @@ import time
 from contextlib import closing, suppress
 
 import apsw
+import msgspec
 import psutil
 
 import duto
 from duto.brokers import broker_class
 from duto.brokers.interface import Feature
+from duto.cli.options import connect
+from duto.control.status import read_status
 
 PATIENCE = 90
 
@@ -199,7 +202,10 @@ class Project:
             runner.send_signal(signal.SIGSTOP)
 
     def status(self):
-        return json.loads(self.duto("status", "--json").stdout)
+        """What `duto status --json` prints, without the cost of a process."""
+        locator = connect(self.url)
+        with closing(locator.connections):
+            return json.loads(msgspec.json.encode(read_status(locator)))
 
     def dead(self, pipe):
         listing = self.duto("dead", "list", pipe, "--json").stdout

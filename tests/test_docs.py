@@ -31,6 +31,8 @@ def test_the_readmes_example(project):
     ("page", "check"),
     [
         ("docs/pipelines.md", "if __name__ == '__main__': test_an_order_is_scored()"),
+        ("docs/jobs.md", "assert list(render(2)) == ['page 0', 'page 1']"),
+        ("docs/map.md", "assert square(3) == 9"),
         ("docs/pipes.md", "assert orders.peek() == []"),
         (
             "docs/bodies.md",

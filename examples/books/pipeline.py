@@ -48,6 +48,7 @@ class Chapter:
     buyer: str
     title: str
     pdf: bytes
+    progress: tuple[int, int] = (1, 1)
 
 
 @dataclass
@@ -77,8 +78,10 @@ def split(order: ValidOrder) -> Iterator[duto.Message[Cover] | duto.Message[Chap
     with open_book(order.book) as book:
         size = visible_size(book.pages[order.pages[0] - 1])
         yield duto.Message(Cover(order.buyer, order.title, size), to="covers")
-        for title, pages in chapters_of(book, order.pages):
-            chapter = Chapter(order.buyer, title, extract_pages(book, pages))
+        chapters = list(chapters_of(book, order.pages))
+        for number, (title, pages) in enumerate(chapters, 1):
+            progress = number, len(chapters)
+            chapter = Chapter(order.buyer, title, extract_pages(book, pages), progress)
             yield duto.Message(chapter, to="chapters")
 
 
@@ -89,6 +92,7 @@ def cover(wanted: Cover) -> bytes:
 
 @app.filter("chapters", to="parts", timeout=300)
 def stamp(chapter: Chapter) -> bytes:
+    duto.current().progress(*chapter.progress)
     return stamp_pages(chapter.pdf, chapter.buyer)
 
 
@@ -97,6 +101,7 @@ def bind(parts: list[bytes], order: ValidOrder) -> Book:
     return Book(file_name(order.buyer, order.book, order.pages), bind_parts(parts, order.title))
 
 
-@app.filter("books")
-def deliver(book: Book) -> None:
+@app.filter("books", to="receipts")
+def deliver(book: Book) -> str:
     write_atomically(DELIVERY_FOLDER / book.file_name, book.pdf)
+    return book.file_name

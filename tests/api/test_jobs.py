@@ -73,6 +73,8 @@ def test_a_job_covers_splits_joins_fan_out_cycles_delays_and_retries(anywhere):
     assert [each.result(60) for each in (lone, empty, undiverted)] == ["SIX", None, None]
     assert (anywhere.bodies("out"), len(anywhere.bodies("audit"))) == (["SEVEN"], 4)
     assert (job.cancel(), job.status().state) == (False, "done")
+    fates = {each.pipe: each.state for each in anywhere.app.trace(lone.id).now}
+    assert fates == {"audit": "ready", "out": "reply"}
     shown = json.loads(anywhere.duto("job", lone.id, "--wait", "--json").stdout)
     assert shown == {
         **{"state": "done", "pending": 0, "progress": None, "error": None},
@@ -80,6 +82,7 @@ def test_a_job_covers_splits_joins_fan_out_cycles_delays_and_retries(anywhere):
     }
 
 
+@pytest.mark.any_store
 def test_a_dead_letter_fails_its_job_until_it_is_retried_or_deleted(anywhere):
     anywhere.write(SHAPES)
     anywhere.start()
@@ -100,6 +103,7 @@ def test_a_dead_letter_fails_its_job_until_it_is_retried_or_deleted(anywhere):
     assert (deleted.status().state, deleted.status().error) == ("failed", LOST)
 
 
+@pytest.mark.any_store
 def test_dedupe_gives_the_first_job_and_an_outcome_expires_with_its_blobs(anywhere):
     anywhere.write("""
         app = duto.Pipeline(blobs="blobs")
@@ -179,6 +183,7 @@ def test_what_a_call_gives_as_its_job_is_cancelled_is_discarded(anywhere):
     assert is_empty(anywhere)
 
 
+@pytest.mark.any_store
 def test_messages_that_a_cancellation_missed_are_never_called(anywhere, broker):
     anywhere.write("""
         @app.filter("in")

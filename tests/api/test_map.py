@@ -7,7 +7,7 @@ import pytest
 from duto.api.mapping import MOST_AHEAD
 from tests.project import eventually
 
-pytestmark = pytest.mark.needs("store")
+pytestmark = [pytest.mark.needs("store"), pytest.mark.any_store]
 
 SQUARES = """
 @app.filter("in", to="out", attempts=1, workers=2)
@@ -85,6 +85,13 @@ def test_ctrl_c_ends_running_calls_and_cancels_the_rest(project):
     assert command.wait(60) != 0
     assert command.log.rstrip().endswith("KeyboardInterrupt")
     assert command.log.count("Traceback") == 1
+    assert is_idle(project)
+
+
+def test_a_map_that_is_still_held_at_exit_is_cancelled_quietly(project):
+    project.touch("slow")
+    code = "held = app.map('in', [2, *[7] * 50], reply='out')\nassert next(held) == 4"
+    assert script(project, code).python("script.py").stderr == ""
     assert is_idle(project)
 
 

@@ -8,6 +8,8 @@ import pytest
 import duto
 from tests.project import eventually
 
+pytestmark = pytest.mark.any_store
+
 CHAIN = """
 @app.filter("in", to="mid", attempts=3, backoff=0.01)
 def first(message: duto.Message[int]):

@@ -11,6 +11,8 @@ from duto.brokers import open_broker
 from duto.model.envelope import BYTES, Envelope, Outgoing
 from tests.project import eventually
 
+pytestmark = pytest.mark.any_store
+
 LARGE = random.Random(0).randbytes(1_000_000)
 WITH_BLOBS = "app = duto.Pipeline(blobs='blobs')\n"
 

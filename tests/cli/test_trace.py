@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.any_store
+
 ORDERS = """
     @app.filter("orders", to="parts")
     def split(words: str):

@@ -100,6 +100,26 @@ NOON = datetime(2026, 3, 14, 12)
 VECTOR = np.ones(3, np.float32)
 
 
+@dataclass
+class Flat:
+    count: int
+    price: float
+
+
+def test_a_flat_record_that_came_back_once_does_not_vouch_for_odd_ones():
+    encode = Encoder()
+    assert Decoder(Flat)(*encode(Flat(1, 2.5))) == Flat(1, 2.5)
+    for odd in (Flat(1, float("nan")), Flat("one", 2.5), Flat(2**80, 2.5), Flat(1, Decimal("0.1"))):
+        assert encoded_or_refused(encode, odd) == encoded_or_refused(Encoder(), odd)
+
+
+def encoded_or_refused(encode, value):
+    try:
+        return encode(value)
+    except duto.UsageError as error:
+        return str(error)
+
+
 def through_two_hops(annotation, value, app=None):
     app, seen = app or duto.Pipeline(), []
 

@@ -7,6 +7,8 @@ import pytest
 import duto
 from tests.project import eventually
 
+pytestmark = pytest.mark.any_store
+
 CHAIN = """
     app.filter("in", to="middle", name="quick", workers=1)(lambda number: number)
 

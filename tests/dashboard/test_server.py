@@ -68,7 +68,7 @@ def test_beside_a_run_it_measures_guards_and_ends_with_it(project, reach):
     for path, body, words in (
         ("dead", {"action": "delete", "pipe": "in"}, "Give one of"),
         ("dead", PURGE | {"pipe": "a b"}, "'a b'"),
-        ("scale", {"filter": "slow", "workers": 0}, "Workers"),
+        ("scale", {"filter": "slow", "workers": 0}, "at least one worker"),
         ("scale", [], "cannot be read"),
         ("pause", {"filter": "slw", "paused": True}, "Did you mean 'slow'?"),
         ("what-if", {"slow": -1}, "Workers"),

@@ -68,6 +68,16 @@ def assert_whole(project, store, ids):
     assert project.bodies("forwarded") == ["forwarded"]
 
 
+def test_a_store_keeps_jobs_only_once_it_is_upgraded(restored):
+    project, store, _ = restored
+    with pytest.raises(duto.UsageError, match="duto migrate"):
+        project.app.pipe("new").submit("text")
+    with pytest.raises(duto.UsageError, match="unknown"):
+        project.app.job("nobody")
+    eventually(lambda: store.upgrade(lambda *_: None))
+    assert project.app.pipe("new").submit("text").status().pending == 1
+
+
 def assert_blob_opens(project):
     blobs = project.folder / "blobs"
     pipe = duto.Pipeline(url=project.url, blobs=blobs).pipe("blobbed")

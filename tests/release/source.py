@@ -4,6 +4,7 @@ The archive is `git archive COMMIT src | xz`, kept because a checkout may have n
 """
 
 import compileall
+import json
 import tarfile
 
 from tests.project import Project
@@ -28,3 +29,6 @@ class ReleasedProject(Project):
     @property
     def environment(self):
         return super().environment | {"PYTHONPATH": str(self._source)}
+
+    def status(self):
+        return json.loads(self.duto("status", "--json").stdout)

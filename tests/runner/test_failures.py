@@ -6,6 +6,8 @@ import pytest
 
 from tests.project import eventually, is_running
 
+pytestmark = pytest.mark.any_store
+
 
 def test_a_failure_is_retried_with_growing_pauses_then_kept_with_its_traceback(anywhere):
     anywhere.write("""

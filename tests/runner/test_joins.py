@@ -7,7 +7,7 @@ from duto.brokers import open_broker
 from duto.brokers.interface import Feature
 from tests.project import eventually
 
-pytestmark = pytest.mark.needs(Feature.JOIN)
+pytestmark = [pytest.mark.needs(Feature.JOIN), pytest.mark.any_store]
 
 
 def test_each_group_joins_once_with_all_its_parts_through_kills(anywhere):

@@ -140,6 +140,7 @@ def test_a_stop_finishes_short_calls_and_hands_back_long_ones(project, second_si
         assert [(m.body, m.attempt) for m in messages] == [("long", 1), ("unstarted", 1)]
 
 
+@pytest.mark.any_store
 def test_delays_outlast_a_restart_and_hold_no_worker(anywhere):
     anywhere.write("""
         @app.filter("in", to="out", workers=1)
@@ -161,6 +162,7 @@ def test_delays_outlast_a_restart_and_hold_no_worker(anywhere):
 
 
 @pytest.mark.needs("store")
+@pytest.mark.any_store
 def test_a_pipe_that_another_pipeline_reads_is_refused(anywhere):
     anywhere.write(HELD_CALL)
     anywhere.write("app = duto.Pipeline(name='rival')\napp.filter('in')(lambda text: None)", "r.py")

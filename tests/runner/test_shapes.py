@@ -10,6 +10,8 @@ import duto
 from duto.brokers.interface import Feature
 from tests.project import eventually
 
+pytestmark = pytest.mark.any_store
+
 
 def test_a_thousand_async_calls_wait_together_in_one_worker(project):
     project.write("""

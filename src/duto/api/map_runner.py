@@ -1,5 +1,6 @@
 """Running, for a map, the filters that no live runner serves."""
 
+import atexit
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -76,6 +77,7 @@ class MapRunner:
             at_first = self._workers or min(int(resources.cores()), MOST_FIRST_WORKERS)
             options.first_workers = min(at_first // len(runnable), inputs)
             self._runs.append(BackgroundRun(self._plan, options))
+            atexit.unregister(self._runs[-1].stop)  # The map decides how it ends.
             self._own.update(spec.pipe for spec in runnable)
         paused = self._locator.catalog().paused
         obstacles = [f"{s.name} is paused." for s in self._specs if s.pipe in paused]

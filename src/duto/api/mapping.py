@@ -1,5 +1,7 @@
 """`Pipeline.map`: a job for each input, with a bounded number under way."""
 
+import atexit
+import os
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sized
 from contextlib import ExitStack, closing, suppress
@@ -68,6 +70,7 @@ class Mapper:
         keep = NAMED_KEEP_SECONDS if options.name else DEFAULT_KEEP_SECONDS
         submitter = Submitter(locator, check_pipe_name(pipe), options.reply, keep)
         self._options = options
+        self._owner = os.getpid()
         self._jobs = submitter.jobs
         self._total = len(inputs) if isinstance(inputs, Sized) else None
         name = options.name and f"{pipe} {options.reply} {options.name}"
@@ -87,6 +90,9 @@ class Mapper:
 
     def results(self, read: Callable[[Envelope], Any]) -> Generator[Any, None, None]:
         with ExitStack() as undo:
+            # A generator that is still held at exit would be closed too late to reach the store.
+            atexit.register(undo.close)
+            undo.callback(atexit.unregister, undo.close)
             undo.callback(self._runner.stop)
             undo.callback(self._leave)
             reader = undo.enter_context(closing(OutcomeReader(self._jobs.url)))
@@ -170,6 +176,8 @@ class Mapper:
             self._jobs.call(lambda store: store.forget_jobs(forgotten))
 
     def _leave(self) -> None:
+        if os.getpid() != self._owner:
+            return
         if self._ungiven or not self._inputs.is_over:
             self._runner.abort()
         if self._options.name is None:

@@ -20,7 +20,8 @@ _STATES = {
     "parked": "waits for its join in",
     "dead": "is a dead letter in",
     "gone": "was taken out of",
-    "unknown": "has an unknown fate, as history was lost, after",
+    "reply": "is a reply of its job, from",
+    "unknown": "has an unknown fate after",
 }
 
 

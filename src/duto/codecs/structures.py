@@ -1,6 +1,5 @@
 """Writing lists, dicts and models as JSON or MessagePack, and reading them back to be sure."""
 
-import dataclasses
 import math
 import operator
 from collections.abc import Callable
@@ -66,7 +65,7 @@ class StructureWriter:
             hint = _hint_of(cls)
             is_sound = has_models = self._come_back(cls, value, body, hint)
             if is_sound and cls not in self._flat_records and len(self._flat_records) < _MOST_FLAT:
-                fields = _reader_of(cls, self._format, self._codecs) and _flat_fields(cls)
+                fields = _flat_fields(cls) if _reader_of(cls, self._format, self._codecs) else None
                 self._flat_records[cls] = fields and (*fields, hint)
         else:
             objects = _survey(value, self._is_json and b"null" in body)
@@ -309,7 +308,7 @@ def _hint_of(*classes: type) -> str | None:
 def _flat_fields(cls: Any) -> _Fields | None:
     """Their reader and their types, for a plain dataclass of numbers and texts."""
     has_own_code = hasattr(cls, "__post_init__") or is_pydantic_dataclass(cls)
-    if has_own_code or not dataclasses.is_dataclass(cls):
+    if has_own_code or not hasattr(cls, "__dataclass_fields__"):
         return None
     fields = fields_of(cls)
     are_plain = all(

@@ -13,6 +13,7 @@ from duto.errors import UsageError
 from duto.model import history
 from duto.model.envelope import Envelope, derived_id, qualified_id, trace_of
 from duto.model.history import Ending, Step, StepBatch
+from duto.model.jobs import group_of
 
 MESSAGES_SEARCHED = 20_000
 """In each pipe, and again among its dead letters."""
@@ -41,8 +42,9 @@ class Descendant(Struct):
     parent: str | None
     pipe: str
     state: str
-    """`ready`, `dead`, `parked` for its join, `gone` (received or purged), `pending` (delayed, in
-    flight, on another broker, or too far back to see), or `unknown`: its hop may be off record."""
+    """`ready`, `dead`, `parked` for its join, its job's `reply`, `gone` (received, purged or
+    expired with its job), `pending` (delayed, in flight, on another broker, or too far back to
+    see), or `unknown`: its hop may be off record, or it may be a reply of an unfinished job."""
 
 
 class Trace(Struct):
@@ -88,6 +90,7 @@ def read_trace(broker: Queue, wanted: str) -> Trace:
     ids = {hop.id for hop in hops}
     is_partial = any(hop.id != trace and hop.parent not in ids for hop in hops)
     now = _descendants(broker, list(last_tries.values()), given, is_partial)
+    _mark_replies(broker, trace, now)
     return Trace(trace, hops, now, is_partial)
 
 
@@ -182,6 +185,19 @@ def _descendants(
         if may_be_off_record and descendant.state not in ("ready", "dead"):
             descendant.state = "unknown"
     return loose
+
+
+def _mark_replies(store: Store, trace: str, descendants: list[Descendant]) -> None:
+    group = group_of(trace)
+    if (job := store.jobs([group], with_replies=True).get(group)) is None:
+        return
+    replies, readers = {reply.id for reply in job.replies}, Catalog(store).topology.readers
+    for descendant in descendants:
+        if descendant.id in replies:
+            descendant.state = "reply"
+        elif job.state in ("running", "failed") and descendant.pipe not in readers:
+            # A store shows a job's replies only once it is done.
+            descendant.state = "ready" if descendant.state == "ready" else "unknown"
 
 
 def _gaps(store: Store) -> dict[str, float]:

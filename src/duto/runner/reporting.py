@@ -50,7 +50,9 @@ class RunRecord:
             return []
         self._written_at = clock.now()
         report = self._report(self._committed + uncommitted, is_finished=is_last)
-        return [Write(self._name, msgspec.json.encode(report), keep=reports.KEEP_SECONDS)]
+        # The hook is for a subclass that users' code has put in place of `datetime`.
+        data = msgspec.json.encode(report, enc_hook=lambda moment: moment.isoformat())
+        return [Write(self._name, data, keep=reports.KEEP_SECONDS)]
 
     def final_report(self) -> RunReport:
         return self._report(self._committed, is_finished=True)

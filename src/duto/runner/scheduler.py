@@ -302,12 +302,15 @@ class FilterScheduler:
         self._read_elsewhere = [pipe for pipe in self._spec.to if pipe in pipes]
 
     def held_jobs(self) -> set[str]:
+        """Also forgets the cancelled ones that it no longer holds."""
         running = (chunk.unfinished for chunk in self._running.values())
-        return jobs_among(chain(self._waiting, *self._suspects, *running))
+        held = jobs_among(chain(self._waiting, *self._suspects, *running))
+        self._cancelled &= held
+        return held
 
     def cancel(self, jobs: set[str]) -> None:
         """Start no more of their calls, and discard the results of those under way."""
-        self._cancelled = (self._cancelled | jobs) & self.held_jobs()
+        self._cancelled = (jobs & self.held_jobs()) | self._cancelled
         self._waiting = Backlog(self._without_cancelled(self._waiting.take()))
         suspects = [deliveries(self._without_cancelled([*half])) for half in self._suspects]
         self._suspects = deque(filter(None, suspects))

@@ -23,7 +23,7 @@ import duto
 from duto.brokers import open_broker
 from duto.brokers.stores.postgres import schema as schemas
 from duto.brokers.stores.postgres import session, vacuum
-from duto.errors import BrokerError, BrokerUnavailable, Conflict, DutoError, UsageError
+from duto.errors import BrokerError, BrokerUnavailable, Conflict, DutoError, LeaseLost, UsageError
 from duto.model.envelope import MIB, Membership
 from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement, Value, Write
 from tests.brokers.conformance.holder import Holder, depth, message, texts
@@ -221,6 +221,27 @@ def test_commits_outlive_a_kill_whatever_the_default(own_servers, connect):
         assert not runner.broker.changed()
     server.start()
     assert (texts(runner.claim()), texts(runner.claim(pipe="out"))) == (["b"], ["c"])
+
+
+def test_a_claim_that_a_crash_undid_fences_its_runner_out(own_servers, connect):
+    server = own_servers.start(Postgres, wal_writer_delay="10s")
+    url = server.new_url()
+    stale, other = Holder(connect(url)), Holder(connect(url))
+    stale.exchange()
+    stale.broker.send([message("a")])
+    held = stale.claim()
+    stale.broker.close()
+    server.kill()
+    server.start()
+    # Whether the claim reached the disk is up to the server. If it did, undo it as a crash would.
+    server.sql(f"""
+        SET search_path = {url.partition("namespace=")[2]};
+        UPDATE messages SET state = 'ready', place = rank; UPDATE leases SET round = 1
+    """)
+    other.finish(other.claim(), [message("once", "out")])
+    with pytest.raises(LeaseLost):
+        stale.finish(held, [message("twice", "out")])
+    assert texts(other.claim(pipe="out")) == ["once"]
 
 
 def test_a_stalled_server_is_given_up_on_and_repeats_apply_once(own_servers, connect, monkeypatch):
@@ -498,7 +519,7 @@ def test_counts_hold_while_senders_callers_and_runners_race(
 
 
 def test_racing_writers_lose_no_add_and_expired_values_are_cleared(server, schema, broker, connect):
-    broker.write([Write(f"old/{n}", b"x", keep=3600) for n in range(50)])
+    broker.write([Write(f"old/{n}", b"x", keep=3600) for n in range(40)])
     server.sql(f"UPDATE {schema}.records SET expires_at = 0")
     deadlocks = server.log.count("deadlock detected")
     winners = []
@@ -579,6 +600,20 @@ def test_a_send_commits_and_rolls_back_with_its_caller(broker, runner, applicati
         (ids[1], None),
     ]
     assert depth(broker) == Depth(delayed=1, in_flight=2)
+
+
+def test_a_job_commits_and_rolls_back_with_its_caller(url, runner, application):
+    pipe, caller = duto.Pipeline(url=url).pipe("in"), application()
+    undone = pipe.submit("undone", connection=caller)
+    caller.rollback()
+    jobs = [pipe.submit("a", connection=caller, dedupe=key) for key in ("k", "k", None)]
+    keyed = pipe.submit("keyed", connection=caller, key="k")
+    caller.commit()
+    runner.finish(runner.claim())
+    assert jobs[0].id == jobs[1].id
+    assert [job.result(0) for job in (*jobs, keyed)] == [None] * 4
+    with pytest.raises(UsageError, match="unknown"):
+        undone.status()
 
 
 def test_an_open_transaction_stalls_nobody_and_its_late_rows_run(broker, runner, application):

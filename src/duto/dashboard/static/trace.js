@@ -13,7 +13,8 @@ const STATES = {
   parked: "waits for its join in",
   dead: "is a dead letter in",
   gone: "was taken out of",
-  unknown: "has an unknown fate, as history was lost, after",
+  reply: "is a reply of its job, from",
+  unknown: "has an unknown fate after",
 };
 
 export function traceView(id) {
