@@ -71,6 +71,7 @@ def test_a_runner_that_is_loading_is_not_taken_for_none(project):
     shown = project.duto("status").stdout
     assert "loading" in shown
     assert "No runner" not in shown
+    assert json.loads(project.duto("status", "--json").stdout)["runners"] == 1
     project.touch("loaded")
     eventually(lambda: not project.app.status().loading)
 
