@@ -29,27 +29,28 @@ def is_waiting(runner):
 
 
 @pytest.mark.parametrize("kind", NETWORKED)
-def test_work_resumes_after_three_kills_of_the_broker_and_a_long_stall(own_servers, tmp_path, kind):
+def test_work_resumes_after_kills_of_the_broker_and_a_long_stall(own_servers, tmp_path, kind):
     server = own_servers.start(SERVERS[kind])
     with Project(tmp_path, server.new_url()) as project:
         project.write(TWO_FILTERS)
         runner = project.start("--lease", 3)
         eventually(lambda: "Running" in runner.log)
         project.assert_once("out", [])  # Makes it, as a kill can break a queue that is being made.
-        for outage in range(3):
+        outages = 1 if kind == "rabbitmq" else 3  # RabbitMQ is slow to start.
+        for outage in range(outages):
             project.send("in", range(outage * 200, outage * 200 + 200))
             eventually(lambda outage=outage: str(outage * 200 + 20) in project.notes("calls"))
             server.kill()
             eventually(lambda: is_waiting(runner))
             server.start()
             eventually(lambda: not is_waiting(runner))
-        project.send("in", range(600, 800))
+        project.send("in", range(outages * 200, outages * 200 + 200))
         server.freeze()
         eventually(lambda: is_waiting(runner))
         server.thaw()
         project.duto("wait")
         runner.stop()
-        project.assert_once("out", range(800))
+        project.assert_once("out", range(outages * 200 + 200))
 
 
 @pytest.mark.parametrize("kind", NETWORKED)

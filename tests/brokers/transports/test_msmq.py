@@ -68,7 +68,8 @@ def test_the_uppercase_example_between_two_csharp_programs(host, tmp_path):
     with Project(tmp_path, f"msmq://{host}") as project:
         run = project.duto("run", ROOT / "examples/uppercase.py", "--drain")
         assert (run.stdout, "not transactional" in run.stderr) == ("", True)
-        assert project.status()["pipes"]["sample_transformed"]["ready"] == 1
+        status = json.loads(project.duto("status", "--json").stdout)
+        assert status["pipes"]["sample_transformed"]["ready"] == 1
     assert "Received: JOÃO <&>\r\n日本\n" in consume(host)
 
 
