@@ -97,13 +97,17 @@ def _starve_postgres(rig, seat, random):
     server.kill()
     before, usual = server.log.count("File too large"), resource.getrlimit(resource.RLIMIT_FSIZE)
     room = max(offset, MIB) + random.randrange(200_000, 500_000)
+
+    def has_hit_the_limit():
+        return server.log.count("File too large") > before
+
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
     try:
         with suppress(AssertionError):  # Its recovery may already be too much.
-            server.start()
+            server.start(has_failed=has_hit_the_limit)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-    has_bitten = _soon(rig, lambda: server.log.count("File too large") > before, seconds=10)
+    has_bitten = _soon(rig, has_hit_the_limit, seconds=10)
     with suppress(psutil.NoSuchProcess):
         server.kill()
     server.start()

@@ -69,9 +69,9 @@ class Daemon(Server):
                 **self._identity,
             )
 
-    def serve(self, *command):
+    def serve(self, *command, has_failed=lambda: False):
         self._process = self.spawn(*command)
-        eventually(self._answers)
+        eventually(lambda: has_failed() or self._answers())
 
     def _answers(self):
         assert self._process.poll() is None, self.log
@@ -131,7 +131,7 @@ class Postgres(Daemon):
         """A program of the server's own version."""
         return Path(find_binary("postgres", "postgresql")).resolve().with_name(name)
 
-    def start(self):
+    def start(self, has_failed=lambda: False):
         data = self.folder / "data"
         if not data.exists():
             made = self.spawn(
@@ -142,7 +142,7 @@ class Postgres(Daemon):
             )
             assert made.wait() == 0, self.log
         settings = [f"--{name}={value}" for name, value in self.settings.items()]
-        self.serve(self.tool("postgres"), "-D", data, *settings)
+        self.serve(self.tool("postgres"), "-D", data, *settings, has_failed=has_failed)
 
     def sql(self, statement, *arguments):
         """Run a statement as the superuser, and give its rows."""
