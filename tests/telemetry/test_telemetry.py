@@ -1,6 +1,8 @@
 import json
+import textwrap
 from urllib.parse import urlsplit
 
+import duto
 from tests.project import Project
 
 TRACED = """
@@ -61,6 +63,36 @@ def test_one_opentelemetry_trace_runs_from_the_sender_to_the_last_filter(project
     assert last["attributes"]["error.type"] == "duto.errors.Reject"
     assert not {"error.type", "messaging.batch.message_count"} & {*first["attributes"]}
     assert [link["context"]["span_id"] for link in first["links"]] == [send["context"]["span_id"]]
+
+
+def test_with_no_provider_only_a_message_that_carries_a_span_is_traced(project):
+    project.write("""
+        import sys
+        from opentelemetry import trace
+
+        @app.filter("in", to="out")
+        def look(text):
+            span = trace.get_current_span().get_span_context()
+            return [text, span.trace_id, "call_one" in str(sys._getframe(1).f_code)]
+    """)
+    parent = {"traceparent": f"00-{7:032x}-{8:016x}-01"}
+    project.send("in", [duto.Message("a", headers={"x": "y"}), duto.Message("b", headers=parent)])
+    project.drain()
+    assert project.bodies("out") == [["a", 0, False], ["b", 7, True]]
+
+
+def test_a_provider_that_a_call_sets_up_traces_the_later_calls(project):
+    project.write(f"""
+        import opentelemetry.trace
+
+        @app.filter("in", workers=1)
+        def work(text):
+            if text == "first":
+                exec({textwrap.dedent(TRACED)!r}, {{}})
+    """)
+    project.send("in", ["first", "second"])
+    project.drain()
+    assert len(project.notes("spans")) == 1
 
 
 def test_spans_have_what_the_messaging_conventions_ask_for(servers, tmp_path):

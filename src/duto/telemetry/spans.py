@@ -26,6 +26,19 @@ def are_wanted() -> bool:
     return "opentelemetry.trace" in sys.modules
 
 
+def has_provider() -> bool:
+    from opentelemetry import trace
+
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+def has_context(envelope: Envelope) -> bool:
+    """Whether it carries a span, which a filter can pass on even with no provider."""
+    from opentelemetry import propagate
+
+    return not propagate.get_global_textmap().fields.isdisjoint(envelope.headers or ())
+
+
 def carry(envelope: Envelope) -> None:
     """Put the current span in the message's headers, as `traceparent`."""
     from opentelemetry import propagate

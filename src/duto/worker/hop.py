@@ -29,6 +29,8 @@ from duto.worker.outputs import Split, route
 from duto.worker.results import Outcome
 from duto.worker.routing import Router
 
+SerialCaller = Callable[[Delivery], bytes | Outcome]
+
 
 def timeout_error(spec: FilterSpec) -> str:
     return f"Timeout: the call overran timeout={spec.timeout:g} s"
@@ -49,17 +51,17 @@ class Hop:
     interrupts: tuple[type[BaseException], ...] = (KeyboardInterrupt,)
     """What may come from the user's keyboard, and so is no failure of the call."""
 
-    def __init__(self, plan: Plan, spec: FilterSpec, code: Any, *, bundles: bool = True) -> None:
+    def __init__(self, plan: Plan, spec: FilterSpec, code: Any) -> None:
         self.spec = spec
         self.jobs = JobLink()
         self._pid = os.getpid()
         self._signature = Signature.in_plan(plan, spec, code)
-        self._router = Router(plan, spec, bundles=bundles)
+        self._router = Router(plan, spec)
         self._input = self._signature.input
         self._instance: Any = code() if isinstance(code, type) else None
         self._function = code if self._instance is None else self._instance.process
         has_plain_calls = self._router.has_plain_outputs and spec.of is None
-        self.call_plain = self._plain_caller() if has_plain_calls else self.call_one
+        self._call_serially = self._plain_caller() if has_plain_calls else self.call_one
 
     def close(self) -> Any:
         """What the filter's own `close` gives, which may need awaiting."""
@@ -76,6 +78,10 @@ class Hop:
         )
         return message
 
+    def serial_caller(self) -> SerialCaller:
+        """For the calls of one chunk."""
+        return self._call_serially
+
     def call_one(self, delivery: Delivery) -> Outcome:
         current_delivery.set(delivery)
         try:
@@ -83,7 +89,7 @@ class Hop:
         except BaseException as error:
             return self._failed(error)
 
-    def _plain_caller(self) -> Callable[[Delivery], bytes | Outcome]:
+    def _plain_caller(self) -> SerialCaller:
         """As `call_one`, but a plain call gives just its packed output, or no bytes for none.
 
         This is most of what a trivial hop costs, so all that it needs is looked up beforehand.
@@ -197,8 +203,11 @@ class Hop:
             return [await self._split_async(first, result)]
         return [self._outcome(first, result)]
 
+    def _split(self, delivery: Delivery) -> Split:
+        return Split(self._router, delivery.envelope, self.jobs, packs=True)
+
     async def _split_async(self, delivery: Delivery, values: AsyncGenerator[Any, Any]) -> Outcome:
-        split = Split(self._router, delivery.envelope, self.jobs)
+        split = self._split(delivery)
         try:
             async for value in values:
                 split.add(value)
@@ -240,7 +249,7 @@ class Hop:
     def _outcome(self, delivery: Delivery, result: Any) -> Outcome:
         source = delivery.envelope
         if type(result) is GeneratorType:
-            split = Split(self._router, source, self.jobs)
+            split = self._split(delivery)
             for value in result:
                 split.add(value)
             forks.end_if_forked_from(self._pid)

@@ -55,7 +55,8 @@ def route(
 class Split:
     """The outputs of a generator, which must end before they exhaust the memory."""
 
-    def __init__(self, router: Router, source: Envelope, jobs: JobLink) -> None:
+    def __init__(self, router: Router, source: Envelope, jobs: JobLink, *, packs: bool) -> None:
+        self._packs = packs and router.has_bundles
         self._jobs = jobs
         self._job = job_of(source)
         self._router = router
@@ -76,7 +77,7 @@ class Split:
             self._bytes += len(output.envelope.body)
         if len(outputs) + len(self._pipes) > MAX_OUTPUTS or self._bytes > MAX_OUTPUT_BYTES:
             raise Refused(_too_much())
-        if len(outputs) >= LOOSE_OUTPUTS and self._router.has_bundles:
+        if len(outputs) >= LOOSE_OUTPUTS and self._packs:
             self._pack(is_last=False)
 
     def _pack(self, *, is_last: bool) -> None:

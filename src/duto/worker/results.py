@@ -75,10 +75,13 @@ def finished(number: int, outcomes: list[bytes]) -> Finished:
     return Finished(number, sizes.tobytes(), b"", b"".join(outcomes))
 
 
+_decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
 _decode_outcomes = msgspec.msgpack.Decoder(list[Outcome]).decode
 
 
 def _unpack_outcomes(count: int, packed: bytes) -> list[Outcome]:
+    if count == 1:  # Which may be a large split, and is not copied.
+        return [_checked(packed)]
     packed = as_array(count, packed)
     try:
         return _decode_outcomes(packed)
@@ -86,10 +89,10 @@ def _unpack_outcomes(count: int, packed: bytes) -> list[Outcome]:
         return list(map(_checked, msgspec.msgpack.decode(packed, type=list[msgspec.Raw])))
 
 
-def _checked(packed: msgspec.Raw) -> Outcome:
+def _checked(packed: bytes | msgspec.Raw) -> Outcome:
     """Packing checks no types, and a filter can change a `Message` after it was checked."""
     try:
-        return msgspec.msgpack.decode(packed, type=Outcome)
+        return _decode_outcome(packed)
     except msgspec.ValidationError as error:
         text = f"An output has a setting or a header of the wrong type: {error}"
         return Outcome([], failure=Failure(Verdict.REJECT, text))

@@ -28,7 +28,7 @@ log = logging.getLogger("duto")
 
 
 class Router:
-    def __init__(self, plan: Plan, spec: FilterSpec, *, bundles: bool) -> None:
+    def __init__(self, plan: Plan, spec: FilterSpec) -> None:
         self._spec = spec
         self._brokers = {to: plan.traits[plan.url_of(to)] for to in spec.to}
         types = type_loading.load(plan.bodies)
@@ -59,7 +59,7 @@ class Router:
         }
         self._is_one_broker = is_one_broker = plan.output_url(spec) == plan.url_of(spec.pipe)
         self._writer = Writer.HOP if is_one_broker else Writer.SENDER
-        self.has_bundles = bundles and is_one_broker and self._reads_store
+        self.has_bundles = is_one_broker and self._reads_store
         self.has_plain_outputs = self.has_bundles and len(spec.to) <= 1 and not self._opens
 
     def with_body(self, envelope: Envelope) -> Envelope:

@@ -50,7 +50,7 @@ def _send(caller: Caller, channel: Channel, *results: Finished) -> None:
 
 def _run_serially(chunk: Chunk, caller: Caller, shared: Progress) -> Finished:
     hop, new_context, now = caller.hop, caller.context.copy, clock.now
-    call = (lambda delivery: caller.call([delivery])[0]) if hop.spec.is_async else hop.call_plain
+    call = (lambda each: caller.call([each])[0]) if hop.spec.is_async else hop.serial_caller()
     started_at, progress = shared.call_started_at, shared.count
     sizes, took, packed = shared.sizes, shared.took, shared.packed
     room, deadline = len(packed), chunk.deadline
