@@ -270,6 +270,29 @@ def test_a_stalled_server_is_given_up_on_and_repeats_apply_once(own_servers, con
     assert sorted(texts(sender.peek("out"))) == ["hopped", "sent"]
 
 
+def test_a_round_that_always_outlasts_the_silence_gets_through(own_servers, connect, monkeypatch):
+    server = own_servers.start(Postgres)
+    runner = Holder(connect(server.url()))
+    runner.broker.send([message("a")])
+    server.sql(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS "
+        "'BEGIN PERFORM pg_sleep(0.5); RETURN NEW; END';"
+        "CREATE TRIGGER slow BEFORE UPDATE ON duto.leases FOR EACH ROW EXECUTE FUNCTION slow()"
+    )
+    monkeypatch.setattr(session, "SILENCE_SECONDS", 0.2)
+    round, replies = runner.round(claims=[Claim("in", 5)]), []
+    with pytest.raises(BrokerUnavailable, match="no answer"):
+        runner.broker.exchange(round)
+
+    def answered():
+        with suppress(BrokerUnavailable):
+            replies.append(runner.broker.exchange(round))
+        return replies
+
+    eventually(answered)
+    assert texts(replies[0].claimed["in"]) == ["a"]
+
+
 def test_a_repeated_send_gets_the_first_answer_although_all_was_consumed(broker, runner):
     [first] = broker.send([message("first", dedupe="k")])
     messages = [message("twin", dedupe="k"), message("fits"), message("does not")]

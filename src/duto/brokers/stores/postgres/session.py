@@ -19,19 +19,28 @@ from duto.errors import Conflict, UsageError
 
 SILENCE_SECONDS = 15.0
 """Longer than the server waits for a lock, so that it can say so itself."""
+MAX_DOUBLINGS = 4
 TRIES = 10
 
 T = TypeVar("T")
 
 
+class _Silence(psycopg.OperationalError):
+    pass
+
+
 class _Connection(psycopg.Connection[TupleRow]):
     """Gives up on a stalled server, whose kernel still answers TCP's own probes."""
 
+    silences = 0
+    """In a row, before this call. A very large commit must get through in the end."""
+
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
-        return super().wait(_until_silence(gen), *args, **kwargs)
+        seconds = SILENCE_SECONDS * 2 ** min(self.silences, MAX_DOUBLINGS)
+        return super().wait(_until_silence(gen, seconds), *args, **kwargs)
 
 
-def _until_silence(steps: PQGen[T]) -> PQGen[T]:
+def _until_silence(steps: PQGen[T], seconds: float) -> PQGen[T]:
     # Needs psycopg 3.3: the binary 3.2 reports a silent socket as ready.
     heard_at = time.monotonic()
     try:
@@ -39,8 +48,8 @@ def _until_silence(steps: PQGen[T]) -> PQGen[T]:
         while True:
             if ready := (yield wanted):
                 heard_at = time.monotonic()
-            elif time.monotonic() - heard_at > SILENCE_SECONDS:
-                raise psycopg.OperationalError(f"no answer for {SILENCE_SECONDS:.0f} seconds")
+            elif time.monotonic() - heard_at > seconds:
+                raise _Silence(f"no answer for {seconds:.0f} seconds")
             wanted = steps.send(ready)
     except StopIteration as end:
         result: T = end.value
@@ -50,8 +59,9 @@ def _until_silence(steps: PQGen[T]) -> PQGen[T]:
 class Session:
     def __init__(self, address: Address, *, create: bool) -> None:
         self._address = address
-        self._connection: Connection | None = None
+        self._connection: _Connection | None = None
         self._announced: set[tuple[int, str]] = set()
+        self._silences = 0
         self.schema = Schema(address, create=create)
         self.is_listening = False
 
@@ -77,6 +87,7 @@ class Session:
             raise Conflict(json.loads(error.diag.message_detail or "")) from None
         except BaseException as error:
             self.close()
+            self._silences += isinstance(error, _Silence)
             if isinstance(error, psycopg.Error):
                 raise faults.explain(error, self._address) from error
             raise
@@ -91,7 +102,10 @@ class Session:
             [(reply, payload)] = connection.execute(statement, arguments, binary=True)
             return reply or "null", payload or b""
 
-        return self.run(execute)
+        answer = self.run(execute)
+        if self._connection is not None:
+            self._connection.silences = self._silences = 0
+        return answer
 
     def query(self, statement: str, *arguments: object) -> list[TupleRow]:
         def execute(connection: Connection) -> list[TupleRow]:
@@ -148,6 +162,7 @@ class Session:
         except UnicodeError as error:
             shown = self._address.shown
             raise UsageError(f"{shown} has no valid host name. Correct the URL.") from error
+        connection.silences = self._silences
         # For those that come in the middle of a call.
         announced = self._announced
         connection.add_notify_handler(lambda notice: announced.add((notice.pid, notice.payload)))

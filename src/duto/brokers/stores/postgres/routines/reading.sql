@@ -4,29 +4,40 @@
 -- By column, with marks only for those that have any, as JSON by row is slow to build.
 CREATE FUNCTION describe(_rows tid[], OUT facts json, OUT envelopes bytea)
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _has_parts boolean;
 BEGIN
+    -- Envelopes are fetched only after each sort, which would otherwise write them all to disk.
     SELECT
         json_strip_nulls(json_build_object(
             'pipes', array_agg(pipe), 'seqs', array_agg(seq), 'sent_at', array_agg(sent_at),
             'marks', json_object_agg(seq, marks) FILTER (WHERE marks IS NOT NULL))),
-        string_agg(envelope, '')
-    INTO facts, envelopes FROM (
+        string_agg(framed(sizes, envelope), ''), bool_or(has_parts)
+    INTO facts, envelopes, _has_parts FROM (
         SELECT
-            pipe, seq, sent_at,
+            pipe, seq, sent_at, sizes, envelope, has_parts,
             CASE WHEN attempts > 0 OR strikes > 0 OR alone OR revived OR has_parts OR state = 'dead'
                 OR keys IS NOT NULL
             THEN json_build_object(
                 'attempts', attempts, 'strikes', strikes, 'alone', alone, 'revived', revived,
                 'death', death, 'keys', keys, 'parts_sent_at', CASE WHEN has_parts THEN ARRAY(
                     SELECT sent_at FROM parts WHERE group_id = id ORDER BY path, number) END
-            ) END AS marks,
-            CASE WHEN has_parts THEN envelope || (
-                SELECT coalesce(string_agg(framed(sizes, envelope), '' ORDER BY path, number), '')
-                FROM parts WHERE group_id = id
-            ) ELSE framed(sizes, envelope) END AS envelope
+            ) END AS marks
         FROM messages, LATERAL (SELECT calls_join AND state = 'in_flight') AS derived (has_parts)
         WHERE ctid = ANY (_rows) ORDER BY place, CASE state WHEN 'in_flight' THEN rank END, seq
     ) AS described;
+    IF _has_parts THEN
+        SELECT string_agg(framed(sizes, envelope), '') INTO envelopes FROM (
+            SELECT piece.sizes, piece.envelope FROM messages, LATERAL (
+                SELECT NULL, NULL, messages.sizes, messages.envelope
+                UNION ALL SELECT path, number, parts.sizes, parts.envelope FROM parts
+                WHERE group_id = id AND calls_join AND state = 'in_flight'
+            ) AS piece (path, number, sizes, envelope)
+            WHERE ctid = ANY (_rows)
+            ORDER BY
+                place, CASE state WHEN 'in_flight' THEN rank END, seq, path NULLS FIRST, number
+        ) AS pieces;
+    END IF;
 END $$;
 
 -- The next messages of one state, in its order. `next` is null after the last page.
