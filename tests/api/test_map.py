@@ -161,6 +161,24 @@ for result in app.map("in", inputs(), reply="out"):
     assert len(command.log.split()) == 6
 
 
+def test_a_killed_runner_of_the_maps_own_is_replaced_but_not_for_ever(project):
+    filters = """
+import psutil
+
+@app.filter("in", to="out", workers=1)
+def kill_runner(text):
+    if text == "always" or (text == "once" and not Path("killed").exists()):
+        Path("killed").touch()
+        family = psutil.Process().parents()
+        next(p for p in family if "duto.runner" in p.cmdline()).kill()
+        time.sleep(60)
+    return text
+"""
+    script(project, "import sys\nprint(*app.map('in', sys.argv[1:], reply='out'))", filters)
+    assert project.python("script.py", "a", "once", "b").stdout == "a once b\n"
+    assert "runner died 3 times" in project.python("script.py", "always", code=1).stderr
+
+
 def test_a_full_pipe_slows_the_reading_and_stops_nothing(project):
     code = (
         "assert list(app.map('in', range(14, 80), reply='out')) == [n * n for n in range(14, 80)]"

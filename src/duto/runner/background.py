@@ -40,6 +40,7 @@ class BackgroundRun:
         check_brokers(plan)
         self._owner = os.getpid()
         self._ending: Notice | None = None
+        self._has_died = False
         with explaining_shortage():
             self._child = start_child("duto.runner", plan.name, Notice)
         atexit.register(self.stop)
@@ -91,7 +92,7 @@ class BackgroundRun:
         try:
             notice: Notice = self._child.channel.next()
         except EOFError:
-            code = self._child.process.wait()
+            code, self._has_died = self._child.process.wait(), True
             return Notice(f"The runner died (exit code {code}). Nothing is lost: start it again.")
         return notice
 
