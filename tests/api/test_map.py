@@ -133,9 +133,11 @@ assert results == [n * n for n in numbers]
 
 def test_a_live_runner_is_used_and_replaced_if_it_goes(project):
     filters = """
+import psutil
+
 @app.filter("in", to="out")
 def parent(_):
-    return os.getppid()
+    return psutil.Process().ppid()  # Wine lacks what `os.getppid` calls.
 """
     code = """
 def inputs():
