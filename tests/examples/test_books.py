@@ -153,7 +153,8 @@ pipeline.stamp_pages = jamming_stamp
 
 
 def duto_command(*arguments, exits=0):
-    environment = os.environ | {"DUTO_URL": "sqlite:///duto.db", "PYTHONPATH": str(BOOKS)}
+    path = os.pathsep.join(filter(None, [str(BOOKS), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"DUTO_URL": "sqlite:///duto.db", "PYTHONPATH": path}
     done = subprocess.run(
         [sys.executable, "-m", "duto", *arguments], env=environment, capture_output=True, text=True
     )

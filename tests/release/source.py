@@ -5,7 +5,10 @@ The archive is `git archive COMMIT src | xz`, kept because a checkout may have n
 
 import compileall
 import json
+import os
 import tarfile
+
+import pytest
 
 from tests.project import Project
 
@@ -30,5 +33,18 @@ class ReleasedProject(Project):
     def environment(self):
         return super().environment | {"PYTHONPATH": str(self._source)}
 
+    def start(self, *options):
+        _require_a_python_for_its_runner()
+        return super().start(*options)
+
+    def drain(self, *options, code=0):
+        _require_a_python_for_its_runner()
+        return super().drain(*options, code=code)
+
     def status(self):
         return json.loads(self.duto("status", "--json").stdout)
+
+
+def _require_a_python_for_its_runner():
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("The release's runner needs os.memfd_create, which this Python lacks")

@@ -90,7 +90,7 @@ def test_an_unprintable_error_at_import_is_reported(project):
     project.write(f"{ODD_ERRORS}\nraise Mute()")
     errors = project.drain(code=1).stderr
     assert errors.startswith("duto: app.py failed to load.")
-    assert "Mute" in errors.splitlines()[-1]
+    assert "Mute" in errors.rpartition("raise Mute()")[2]
 
 
 def group(*errors):
