@@ -1,7 +1,9 @@
 """`app.map` and `duto map`, each in a program of its own."""
 
 import json
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from duto.api.mapping import MOST_AHEAD
@@ -120,7 +122,8 @@ assert results == [n * n for n in numbers]
     first = script(anywhere, code).spawn(program=["script.py"])
     eventually(lambda: anywhere.notes("killed"))
     for process in (*first.descendants(), first):
-        process.kill()
+        with suppress(psutil.NoSuchProcess):  # Workers end with their runner.
+            process.kill()
     before = len(anywhere.notes("calls"))
     anywhere.touch("mended")
     anywhere.python("script.py")

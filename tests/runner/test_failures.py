@@ -227,10 +227,12 @@ def test_code_that_fails_to_load_stops_the_start_and_charges_nothing(project, co
 
 def test_a_message_that_keeps_killing_runners_becomes_a_dead_letter(project):
     project.write("""
+        import psutil
+
         @app.filter("in", to="out", workers=1)
         def work(text):
             if text == "poison":
-                os.kill(os.getppid(), 9)
+                os.kill(psutil.Process().ppid(), 9)
                 time.sleep(300)
             return text
     """)

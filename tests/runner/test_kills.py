@@ -135,7 +135,8 @@ def test_a_stop_finishes_short_calls_and_hands_back_long_ones(project, second_si
     if second_signal:
         runner.interrupt()
     runner.finish()
-    assert not any(is_running(worker.pid) for worker in workers)
+    # Windows soon gives a process's id to another, which only psutil's own check notices.
+    assert not any(worker.is_running() and is_running(worker.pid) for worker in workers)
     with project.app.pipe("in").receive() as messages:
         assert [(m.body, m.attempt) for m in messages] == [("long", 1), ("unstarted", 1)]
 

@@ -72,13 +72,13 @@ def test_with_no_provider_only_a_message_that_carries_a_span_is_traced(project):
 
         @app.filter("in", to="out")
         def look(text):
-            span = trace.get_current_span().get_span_context()
-            return [text, span.trace_id, "call_one" in str(sys._getframe(1).f_code)]
+            return [text, sys._getframe(1).f_code.co_name == "call_one"]
     """)
     parent = {"traceparent": f"00-{7:032x}-{8:016x}-01"}
     project.send("in", [duto.Message("a", headers={"x": "y"}), duto.Message("b", headers=parent)])
     project.drain()
-    assert project.bodies("out") == [["a", 0, False], ["b", 7, True]]
+    plain, traced = project.app.pipe("out").peek()
+    assert (plain.body, traced.body, traced.headers) == (["a", False], ["b", True], parent)
 
 
 def test_a_provider_that_a_call_sets_up_traces_the_later_calls(project):
