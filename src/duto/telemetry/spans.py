@@ -34,9 +34,11 @@ def has_provider() -> bool:
 
 def has_context(envelope: Envelope) -> bool:
     """Whether it carries a span, which a filter can pass on even with no provider."""
+    if not envelope.headers:
+        return False
     from opentelemetry import propagate
 
-    return not propagate.get_global_textmap().fields.isdisjoint(envelope.headers or ())
+    return not propagate.get_global_textmap().fields.isdisjoint(envelope.headers)
 
 
 def carry(envelope: Envelope) -> None:

@@ -23,7 +23,7 @@ class TracedHop(Hop):
         if has_provider():
             return self.call_one
         traced, plain = self.call_one, super().serial_caller()
-        return lambda d: traced(d) if d.envelope.headers and has_context(d.envelope) else plain(d)
+        return lambda d: traced(d) if has_context(d.envelope) else plain(d)
 
     def call_one(self, delivery: Delivery) -> Outcome:
         if not _is_traced([delivery]):
