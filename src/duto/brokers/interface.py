@@ -52,6 +52,9 @@ class Feature(StrEnum):
     ORDERED = "ordered"
     RATE = "rate"
     JOIN = "join"
+    LIMIT = "limit"
+    FAIR = "fair"
+    DEBOUNCE = "debounce"
 
 
 class Queue(ABC):

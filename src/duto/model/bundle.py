@@ -18,8 +18,8 @@ SMALL_CLAIM_RATIO = 4
 class Bundle(Struct, array_like=True, omit_defaults=True, gc=False, tag=1):
     """SQLite keeps this as MessagePack, by position: only ever add fields, at the end.
 
-    Its messages are for one pipe, with one priority and the same groups. None has a delay, a
-    `ttl`, a `dedupe` or a blob, calls a join, opens a job, or has been tried before.
+    Its messages are for one pipe, with one priority and the same groups. Each `is_plain`, and
+    has not been tried before.
     """
 
     pipe: str
@@ -78,8 +78,8 @@ def is_small_claim(limit: int, count: int) -> bool:
 
 def is_plain(output: Outgoing) -> bool:
     envelope = output.envelope
-    return not (output.delay or output.keep or envelope.original) and not (
-        envelope.ttl or envelope.dedupe or envelope.blob
+    return not (output.delay or output.keep or output.debounce or envelope.original) and not (
+        envelope.ttl or envelope.dedupe or envelope.blob or envelope.cost or envelope.error
     )
 
 

@@ -62,6 +62,10 @@ class Envelope(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """The name of the blob that holds the body, which is then empty."""
     hint: str | None = None
     """What the sender knew and the bytes do not say: `sep=;` for a table's row, or class names."""
+    cost: float | None = None
+    """What it counts against a rate, if that is not 1."""
+    error: str | None = None
+    """Set on the copy of a dead letter: why that died."""
 
 
 class Outgoing(msgspec.Struct, array_like=True, omit_defaults=True, gc=False, tag=0):
@@ -72,6 +76,8 @@ class Outgoing(msgspec.Struct, array_like=True, omit_defaults=True, gc=False, ta
     delay: float = 0.0
     keep: float | None = None
     """Set on the message that opens a job: the seconds for which its outcome is kept."""
+    debounce: float = 0.0
+    """Seconds. A message with these has a key, and no delay, dedupe key or group."""
 
 
 pack = msgspec.msgpack.Encoder().encode

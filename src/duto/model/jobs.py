@@ -12,6 +12,9 @@ from duto.model.envelope import Envelope
 DEFAULT_KEEP_SECONDS = 24 * 3600
 GROUP_SUFFIX = "/job"
 """Tells a job's group from a join's, whose id ends with a digest."""
+SHARED = "shared"
+"""A group that never opens. It comes first in a message that several jobs wait for, so that the
+message is none's own, and outlives the cancelling of any."""
 NEWS = "/jobs"
 """What a store announces, in place of a pipe's name, when a job ends or fails."""
 

@@ -130,7 +130,15 @@ class Claim(Struct):
     pipe: str
     limit: int
     rate: float | None = None
-    """Messages a second, shared by all leases."""
+    """Messages a second, shared by all leases. A message with a `cost` counts as that many."""
+    calls: int | None = None
+    """Stores: the most calls that all leases together may hold messages for."""
+    call_size: int = 1
+    """The messages of one call. A lease with any part of a call's worth takes a whole call."""
+    limit_per_key: int | None = None
+    """In a fair pipe: the most messages of one key that may be in flight."""
+    rate_per_key: float | None = None
+    """In a fair pipe: as `rate`, for each key."""
 
 
 class Tally(Struct):
