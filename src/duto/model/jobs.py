@@ -15,6 +15,8 @@ GROUP_SUFFIX = "/job"
 SHARED = "shared"
 """A group that never opens. It comes first in a message that several jobs wait for, so that the
 message is none's own, and outlives the cancelling of any."""
+NO_PIPE = "/"
+"""The `join` of a membership in such a group."""
 NEWS = "/jobs"
 """What a store announces, in place of a pipe's name, when a job ends or fails."""
 
@@ -63,9 +65,16 @@ def job_of(item: Envelope | Bundle) -> str | None:
     return group if group.endswith(GROUP_SUFFIX) else None
 
 
-def is_among(envelope: Envelope, ids: Container[str] | None) -> bool:
-    """Whether a purge of these ids takes it. A job's group stands for all of its messages."""
-    return ids is None or envelope.id in ids or job_of(envelope) in ids
+def jobs_waiting_for(envelope: Envelope) -> list[str]:
+    """Its own job, or those that share it."""
+    return [member.group for member in envelope.groups or () if is_job(member.group)]
+
+
+def is_among(envelope: Envelope, ids: Container[str] | None, *, shared: bool = False) -> bool:
+    """Whether these ids name it. A job's stands for its own messages, and for `shared` ones."""
+    if ids is None or envelope.id in ids or job_of(envelope) in ids:
+        return True
+    return shared and any(job in ids for job in jobs_waiting_for(envelope))
 
 
 def depth_first(replies: Iterable[Envelope]) -> list[Envelope]:

@@ -188,6 +188,20 @@ def test_racing_runners_never_pass_a_rate(broker, connect):
     race(*[lambda runner=runner: work(runner) for runner in runners])
 
 
+def test_racing_runners_never_pass_a_limit_of_calls(broker, connect):
+    broker.send([message(n) for n in range(100)])
+    runners = [Holder(connect()) for _ in range(4)]
+
+    def claim(runner):
+        return runner.exchange(claims=[Claim("in", 2, calls=3)]).claimed.get("in", [])
+
+    for _ in range(15):
+        held = race(*[lambda runner=runner: claim(runner) for runner in runners])
+        assert sorted(map(len, held)) == [0, 0, 1, 2]
+        for runner, claimed in zip(runners, held, strict=True):
+            runner.finish(claimed)
+
+
 def test_a_commit_that_races_its_recovery_lands_whole_or_not_at_all(broker, connect):
     count = 120
     broker.send([message(n) for n in range(count)])

@@ -8,7 +8,7 @@ from itertools import count
 from random import Random
 
 from duto.model.envelope import BYTES, MIB, Envelope, Membership, Outgoing
-from duto.model.jobs import group_of, is_job
+from duto.model.jobs import NO_PIPE, SHARED, group_of, is_job
 from duto.model.records import Claim, Death, Entry, PutBack, Settlement, Tally, Write
 
 PIPES = ("in", "join", "last")
@@ -32,6 +32,7 @@ class Inputs:
         if self.chance(0.3):
             self._shares = dict.fromkeys(OPTIONS, 0) | {"key": self.pick(0, 0.5)}
         self._job_share = self.pick(0, 0.3, 0.9)
+        self._slot_share = self.pick(0, 0.3, 0.9)
         self._verdicts = self.pick(*TASTES)
 
     def reseed(self, seed):
@@ -94,12 +95,19 @@ class Inputs:
         """As a worker makes them: a part that reaches its join is in no other group."""
         made = []
         for _ in range(self.pick(0, 1, 1, 2, 5)):
-            pipe = self.pick(self.pipe(), *[member.join for member in memberships if member.join])
+            joins = [member.join for member in memberships if member.join not in ("", NO_PIPE)]
+            pipe = self.pick(self.pipe(), *joins)
             step = self._random.randbytes(4)
             kept = [member for member in memberships if member.join == pipe][:1] or memberships
             groups = [Membership(m.join, m.group, m.path + step) for m in kept]
             made.append(self._message(pipe, groups=groups or None, is_large=is_large))
         return made
+
+    def shared(self, done):
+        """What the jobs of these messages all wait for, such as a batch of them."""
+        jobs = {m.group: m for d in done for m in d.envelope.groups or () if is_job(m.group)}
+        groups = [Membership(NO_PIPE, self.name(SHARED), b""), *jobs.values()]
+        return [self._message(self.pipe(), groups=groups) for _ in range(self.pick(1, 2)) if jobs]
 
     def split(self, memberships):
         join = self.pick(*PIPES[1:])
@@ -128,11 +136,13 @@ class Inputs:
                 round.outputs += make(delivery.envelope.groups or [])
 
     def claims(self):
-        return [
-            Claim(pipe, self.pick(1, 2, 5, 100), self.pick(None, None, None, 4.0, 64.0))
-            for pipe in PIPES
-            if self.chance(0.7)
-        ]
+        return [self._claim(pipe) for pipe in PIPES if self.chance(0.7)]
+
+    def _claim(self, pipe):
+        claim = Claim(pipe, self.pick(1, 2, 5, 100), self.pick(None, None, None, 4.0, 64.0))
+        if self.chance(self._slot_share):
+            claim.calls, claim.call_size = self.pick(1, 3, 6), self.pick(1, 1, 3)
+        return claim
 
     def writes(self):
         return [
@@ -157,4 +167,4 @@ class Inputs:
 
 
 def _is_of_job(member):
-    return is_job(member.group)
+    return is_job(member.group) or member.join == NO_PIPE

@@ -15,7 +15,7 @@ from duto.brokers.stores.ranges import runs
 from duto.errors import Conflict, LeaseLost
 from duto.model.bundle import Bundle, bundled
 from duto.model.envelope import MIB, Outgoing
-from duto.model.jobs import depth_first, job_of
+from duto.model.jobs import depth_first, job_of, jobs_waiting_for
 from duto.model.records import ForwardedHop, Lease, PutBack, Round, Tally, deliveries
 from tests.brokers.model.inputs import PIPES, REPLIES, Inputs
 from tests.brokers.model.store import ModelStore
@@ -89,7 +89,8 @@ class Machine(RuleBasedStateMachine):
 
     def compare(self, method, *arguments):
         expected = outcome(getattr(self.model, method), *deepcopy(arguments))
-        assert outcome(getattr(self.store, method), *deepcopy(arguments)) == expected, method
+        found = outcome(getattr(self.store, method), *deepcopy(arguments))
+        assert found == expected, (method, found, expected)
 
     def send(self):
         self.last_send = self.inputs.burst(self.inputs.pipe()), self.inputs.pick(None, None, 4, 12)
@@ -140,6 +141,8 @@ class Machine(RuleBasedStateMachine):
         round = client.round(claims=inputs.claims(), recover=inputs.chance(0.5), **extras)
         for pipe, delivery in inputs.some(client.held, 20):
             inputs.settle(round, pipe, deepcopy(delivery))
+        if client.lease.is_runner and inputs.chance(0.4):
+            round.outputs += inputs.shared([d for s in round.settled.values() for d in s.done])
         running = [job for job, known in self.model.known_jobs.items() if not known.has_ended]
         for job in inputs.some(self.jobs if inputs.chance(0.1) else running, 2):
             round.jobs[job] = inputs.pick("", "[1,null]", "[2,3]")
@@ -232,7 +235,8 @@ class Machine(RuleBasedStateMachine):
             id: job_facts(job) for id, job in expected.items()
         }
         for id, job in found.items():
-            assert not job.death or id in map(job_of, dead_in(self.model, job.death[0]))
+            if job.death:
+                assert any(id in jobs_waiting_for(e) for e in dead_in(self.model, job.death[0]))
         assert self.store.depths([REPLIES]) == self.model.depths([REPLIES])
 
     def compare_waiting(self, pipe):

@@ -1,7 +1,7 @@
 """What a store does, written to be read. A new rule is written here first."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ from duto.brokers.interface import (
 )
 from duto.errors import Conflict, LeaseLost
 from duto.model.envelope import Envelope
-from duto.model.jobs import JobRecord, is_among, is_job, job_of
+from duto.model.jobs import JobRecord, is_among, is_job, job_of, jobs_waiting_for
 from duto.model.records import (
     CLAIM_BYTES,
     DeadLetter,
@@ -126,11 +126,13 @@ class ModelStore(Store):
             return [message]
         return [m for m in self.messages if (m.pipe, m.envelope.key) == (message.pipe, key)]
 
-    def _find(self, pipe, *states, ids=None):
+    def _find(self, pipe, *states, ids=None, shared=False):
         return [
             m
             for m in self.messages
-            if m.pipe == pipe and self.state(m) in states and is_among(m.envelope, ids)
+            if m.pipe == pipe
+            and self.state(m) in states
+            and is_among(m.envelope, ids, shared=shared)
         ]
 
     def _ready(self, pipe):
@@ -245,7 +247,7 @@ class ModelStore(Store):
             job = self.known_jobs.get(id)
             record = found[id] = JobRecord(0, job.has_ended, job.fault, job.progress)
             if not job.has_ended:
-                dead = [m for m in self.messages if m.death and job_of(m.envelope) == id]
+                dead = [m for m in self.messages if m.death and id in jobs_waiting_for(m.envelope)]
                 record.pending = self._pending(id)
                 record.death = (dead[0].pipe, *dead[0].death[:2]) if dead else None
             elif with_replies and not job.fault:
@@ -340,7 +342,8 @@ class ModelStore(Store):
             message.death = death.error, death.traceback, self._clock()
 
     def _claim(self, claim, lease, reply):
-        pipe, allowed, now = claim.pipe, claim.limit, reply.now
+        pipe, now = claim.pipe, reply.now
+        allowed = wanted = min(claim.limit, self._room_in_slots(claim, lease))
         self._tallies.setdefault(pipe, Tally())
         spent_until = max(self._rate_spent_until[pipe], now - RATE_BURST_SECONDS)
         if claim.rate is not None:
@@ -352,10 +355,18 @@ class ModelStore(Store):
             reply.claimed.setdefault(pipe, []).append(delivery)
         if taken and claim.rate is not None:
             spent_until = self._rate_spent_until[pipe] = spent_until + len(taken) / claim.rate
-        if len(taken) == allowed < claim.limit:
+        if len(taken) == allowed < wanted:
             reply.ready_in[pipe] = max(0.0, spent_until - now)
         elif len(taken) < allowed and (delayed := self._find(pipe, "delayed")):
             reply.ready_in[pipe] = min(m.due for m in delayed) - now
+
+    def _room_in_slots(self, claim, lease):
+        if claim.calls is None:
+            return math.inf
+        held = Counter(m.lease for m in self._find(claim.pipe, "in_flight"))
+        own = held.pop(lease.id, 0)
+        others = sum(math.ceil(count / claim.call_size) for count in held.values())
+        return max(0, (claim.calls - others) * claim.call_size - own)
 
     def runners(self):
         return {
@@ -400,7 +411,7 @@ class ModelStore(Store):
         return len(messages)
 
     def retry_dead(self, pipe, ids):
-        dead = self._find(pipe, "dead", ids=ids)
+        dead = self._find(pipe, "dead", ids=ids, shared=True)
         for message in dead:
             line = self._line_of(message)
             for behind in line[line.index(message) :]:

@@ -12,7 +12,7 @@ from duto.brokers.stores.ranges import ranges_of
 from duto.errors import BrokerError
 from duto.model.bundle import Bundle, bundled, count_of, one_by_one
 from duto.model.envelope import MIB, Membership, Outgoing, pack
-from duto.model.jobs import is_job, job_of
+from duto.model.jobs import NO_PIPE, is_job, jobs_waiting_for
 from duto.model.records import (
     Death,
     Delivery,
@@ -104,7 +104,7 @@ class Request:
 
     def to_exchange(self, round: Round) -> Encoded:
         self._add(round.outputs if self._has_bundles else list(one_by_one(round.outputs)))
-        self._exclusive.update(claim.pipe for claim in round.claims if claim.rate is not None)
+        self._exclusive.update(c.pipe for c in round.claims if (c.rate, c.calls) != (None, None))
         claimed = [claim.pipe for claim in round.claims]
         changes = {
             "outputs": None,
@@ -115,9 +115,6 @@ class Request:
                 for pipe, settlement in round.settled.items()
                 if any(astuple(settlement))
             },
-            "fails_jobs": any(
-                job_of(death.delivery.envelope) for s in round.settled.values() for death in s.dead
-            ),
             "note": self._attach(round.note),
             "entries": self._attach_data(sorted(round.entries, key=attrgetter("journal"))),
             "writes": self._attach_data(round.writes),
@@ -203,7 +200,7 @@ class Request:
             addition.groups = [member.group for member in memberships]
 
     def _touch_group(self, join: str, group: str) -> None:
-        if not is_job(group):
+        if join != NO_PIPE and not is_job(group):
             self._groups.add(group)
             self._exclusive.add(join)
 
@@ -224,6 +221,7 @@ class Request:
             "returned": _edges(settlement.returned_bundles),
             "kept": _array([edge for number in sorted(marks) for edge in (number, number + 1)]),
             "marks": marks,
+            "fails_jobs": any(jobs_waiting_for(each.delivery.envelope) for each in settlement.dead),
         }
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from duto.brokers.stores.redis.client import Argument
 from duto.model.bundle import Bundle
 from duto.model.envelope import DEFAULT_PRIORITY, Outgoing, pack
-from duto.model.jobs import is_job, job_of
+from duto.model.jobs import NO_PIPE, is_job, jobs_waiting_for
 from duto.model.records import MAX_GROWTH, Delivery, Round, Settlement, Write, stored_bytes
 
 Request = dict[str, Any]
@@ -128,9 +128,10 @@ def writes(changes: Sequence[Write]) -> list[Request]:
 def exchange(round: Round, most_journal_bytes: float) -> Request:
     pipes = {*round.settled, *round.watch, *round.tallies, *(claim.pipe for claim in round.claims)}
     left = {pipe: _memberships(settlement) for pipe, settlement in round.settled.items()}
+    joins = {join for each in left.values() for join, id in each if not is_job(id)}
     return asdict(round) | {
         # All that the round may touch, to be checked first.
-        "pipes": pipes.union(join for each in left.values() for join, id in each if not is_job(id)),
+        "pipes": pipes | joins - {NO_PIPE},
         "outputs": additions(round.outputs),
         "settled": [_settled(pipe, each, left[pipe]) for pipe, each in round.settled.items()],
         "watch": list(round.watch),
@@ -178,7 +179,7 @@ def _settled(pipe: str, settlement: Settlement, left: Counter[tuple[str, str]]) 
             "attempts": death.delivery.attempts,
             "error": death.error,
             "traceback": death.traceback,
-            "job": job_of(death.delivery.envelope),
+            "jobs": jobs_waiting_for(death.delivery.envelope) or None,
         }
         for death in settlement.dead
     ]

@@ -117,7 +117,7 @@ class RedisStore(PagedStore):
         self, pipe: str, state: State, ids: set[str] | None, after: Cursor, *, revive: bool
     ) -> tuple[int, Cursor]:
         page, messages = self._read_set(pipe, state, after)
-        chosen = [(place, e) for place, e in messages if is_among(e, ids)]
+        chosen = [(place, e) for place, e in messages if is_among(e, ids, shared=revive)]
         if not chosen:
             return 0, page.last
         count = self._revive(pipe, chosen) if revive else self._remove(pipe, state, chosen)

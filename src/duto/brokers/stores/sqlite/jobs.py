@@ -11,7 +11,7 @@ from duto.brokers.interface import EXPIRED_JOBS_A_CALL, too_old_for_jobs
 from duto.brokers.stores.sqlite.bundles import unpack_bundle
 from duto.errors import Conflict
 from duto.model.envelope import unpack
-from duto.model.jobs import JobRecord, job_of
+from duto.model.jobs import JobRecord, jobs_waiting_for
 from duto.model.records import Death
 
 _RUNNING = "expires_at = 9e999"
@@ -55,9 +55,11 @@ class Jobs:
 
     def note_deaths(self, pipe: str, deaths: Iterable[Death]) -> None:
         for delivery in (death.delivery for death in deaths):
-            if job := job_of(delivery.envelope):
-                row = delivery.receipt, job, pipe
-                self._db.execute("INSERT INTO job_deaths VALUES (?, ?, ?)", row)
+            if jobs := jobs_waiting_for(delivery.envelope):
+                self._db.execute(
+                    "INSERT OR IGNORE INTO job_deaths SELECT ?, value, ? FROM json_each(?)",
+                    (delivery.receipt, pipe, _json(jobs)),
+                )
 
     def commit(self) -> None:
         """Write the replies and the counts, and end the jobs that count none."""

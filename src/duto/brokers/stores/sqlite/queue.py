@@ -103,6 +103,16 @@ class Queues:
         query = f"SELECT 1 FROM queue WHERE pipe = ? AND state <= {DELAYED} LIMIT 1"
         return bool(self._db.execute(query, (self._pipes[name].id,)).get)
 
+    def room_in_slots(self, name: str, lease: int, calls: int, call_size: int) -> int:
+        """How many more messages this lease may hold, if all together may make so many calls."""
+        used = self._db.execute(
+            "SELECT coalesce(sum(iif(place = ?2, n, (n + ?3 - 1) / ?3 * ?3)), 0) FROM "
+            f"(SELECT place, sum({self._count}) AS n FROM queue "
+            f"WHERE pipe = ?1 AND state = {IN_FLIGHT} GROUP BY place)",
+            (self._pipes[name].id, lease, call_size),
+        ).get
+        return max(0, calls * call_size - int(used))
+
     def claim(self, name: str, lease: int, limit: int, *, is_runner: bool) -> Claimed:
         pipe = self._pipes[name]
         self._wake_due(pipe)

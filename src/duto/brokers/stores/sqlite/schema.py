@@ -118,7 +118,12 @@ MIGRATIONS = [
         expires_at REAL NOT NULL DEFAULT 9e999
     ) WITHOUT ROWID;
     CREATE INDEX jobs_by_expiry ON jobs (expires_at) WHERE expires_at < 9e999;
-    CREATE TABLE job_deaths (seq INTEGER PRIMARY KEY, job TEXT NOT NULL, pipe TEXT NOT NULL);
+    CREATE TABLE job_deaths (
+        seq INTEGER NOT NULL,
+        job TEXT NOT NULL,
+        pipe TEXT NOT NULL,
+        PRIMARY KEY (seq, job)
+    ) WITHOUT ROWID;
     CREATE INDEX job_deaths_by_job ON job_deaths (job);
     CREATE TRIGGER forget_job_death AFTER DELETE ON deaths
     BEGIN DELETE FROM job_deaths WHERE seq = old.seq; END;

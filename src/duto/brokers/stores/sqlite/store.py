@@ -132,7 +132,7 @@ class SqliteStore(PagedStore):
     ) -> tuple[int, Cursor]:
         with self._transaction(write=True) as tx:
             page = tx.queues.page(pipe, _STATES[state], after)
-            found = [stored for stored in page if is_among(stored.envelope, ids)]
+            found = [stored for stored in page if is_among(stored.envelope, ids, shared=revive)]
             if found and revive:
                 tx.queues.revive(pipe, found)
             elif found:

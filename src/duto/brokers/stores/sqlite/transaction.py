@@ -153,6 +153,10 @@ class Transaction:
         limit, pipe = claim.limit, self.pipes[claim.pipe]
         if claim.rate is None and not self.queues.has_waiting(claim.pipe):
             return
+        if claim.calls is not None:
+            room = self.queues.room_in_slots(claim.pipe, lease, claim.calls, claim.call_size)
+            limit = min(limit, room)
+        wanted = limit
         # Unused allowance is kept for a moment only, so a late round loses none of it.
         spent_until = max(pipe.rate_spent_until, self.now - RATE_BURST_SECONDS)
         if claim.rate is not None:
@@ -163,7 +167,7 @@ class Transaction:
             if claim.rate is not None:
                 spent_until = pipe.rate_spent_until = spent_until + count / claim.rate
                 self.pipes.save(pipe)
-        if count == limit < claim.limit:
+        if count == limit < wanted:
             reply.ready_in[claim.pipe] = max(0.0, spent_until - self.now)
         elif count < limit and (due := self.queues.next_due_in(claim.pipe)) is not None:
             reply.ready_in[claim.pipe] = due

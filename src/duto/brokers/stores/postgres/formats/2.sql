@@ -48,7 +48,7 @@ ALTER TYPE addition
     ADD ATTRIBUTE keep float8,      -- set on a message that opens a job
     ADD ATTRIBUTE skipped integer;  -- for a piece: the messages before it in its bundle
 
--- A job's replies are rows of `parts`. A message's job is the first of its groups.
+-- A job's replies are rows of `parts`. A message's own job is the first of its groups.
 CREATE TABLE jobs (
     keep float8 NOT NULL,
     expires_at float8,  -- null until it ends
@@ -61,7 +61,12 @@ CREATE TABLE jobs (
     vacuum_truncate = false
 );
 CREATE INDEX jobs_by_expiry ON jobs (expires_at) WHERE expires_at IS NOT NULL;
-CREATE INDEX messages_dead_by_job ON messages ((groups[1]) COLLATE "C") WHERE death IS NOT NULL;
+-- A row for each dead letter and each job that waits for it.
+CREATE TABLE job_deaths (
+    seq bigint NOT NULL, job text COLLATE "C" NOT NULL, pipe text COLLATE "C" NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0.02);
+CREATE INDEX job_deaths_by_job ON job_deaths (job);
+CREATE INDEX job_deaths_by_seq ON job_deaths (seq);
 
 -- A pipe's rows add up to its messages that are not dead. Each change is a new row, so that no
 -- commit waits for another, at any isolation level.
@@ -102,7 +107,8 @@ BEGIN
         SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
         FROM pg_class, aclexplode(relacl) WHERE oid = 'messages'::regclass
     LOOP
-        EXECUTE format('GRANT %s ON loads, jobs TO %s', _grant.privilege_type, _grant.grantee);
+        EXECUTE format(
+            'GRANT %s ON loads, jobs, job_deaths TO %s', _grant.privilege_type, _grant.grantee);
     END LOOP;
     FOR _page IN 0 .. _pages - 1 BY 2000 LOOP
         WITH counted AS (

@@ -4,13 +4,13 @@
 CREATE FUNCTION quantity_of(_sizes bytea) RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN coalesce(octet_length(_sizes) / 2, 1);
 
--- An envelope is a MessagePack array of under 16 fields, and its id is the first.
+-- An envelope is a MessagePack array with a header of three bytes, and its id comes first.
 CREATE FUNCTION id_at(_bodies bytea, _start integer) RETURNS text LANGUAGE sql STABLE
-RETURN convert_from(CASE get_byte(_bodies, _start)
-    WHEN 217 THEN substr(_bodies, _start + 3, get_byte(_bodies, _start + 1))
+RETURN convert_from(CASE get_byte(_bodies, _start + 2)
+    WHEN 217 THEN substr(_bodies, _start + 5, get_byte(_bodies, _start + 3))
     WHEN 218 THEN substr(
-        _bodies, _start + 4, get_byte(_bodies, _start + 1) * 256 + get_byte(_bodies, _start + 2))
-    ELSE substr(_bodies, _start + 2, get_byte(_bodies, _start) & 31) END, 'UTF8');
+        _bodies, _start + 6, get_byte(_bodies, _start + 3) * 256 + get_byte(_bodies, _start + 4))
+    ELSE substr(_bodies, _start + 4, get_byte(_bodies, _start + 2) & 31) END, 'UTF8');
 
 -- All but the first begin at these positions, counted from 0. With null, each has one message.
 CREATE FUNCTION pieces(_whole addition, _bodies bytea, _starts integer[]) RETURNS SETOF addition

@@ -27,7 +27,8 @@ BEGIN
                 'The parts of this group take %s MiB, over PostgreSQL''s limit of %s MiB. '
                 'Give the pipeline a blobs= location, and send the original again',
                 _row.size / 1048576, {group_bytes} / 1048576), '')
-            WHERE ctid = _row.ctid;
+            WHERE ctid = _row.ctid RETURNING ctid INTO _row.ctid;
+            PERFORM note_deaths(ARRAY[_row.ctid]);
             CONTINUE;
         END IF;
         EXIT WHEN _row.strikes <> _strikes;
@@ -64,7 +65,20 @@ CREATE FUNCTION next_due(_pipe text) RETURNS SETOF float8 LANGUAGE sql STABLE AS
     SELECT place FROM messages WHERE pipe = _pipe AND state = 'delayed' ORDER BY place LIMIT 1
 $$;
 
--- `_claim` has a pipe, a limit and a rate.
+-- How many more messages this lease may hold, if all together may make so many calls.
+CREATE FUNCTION room_in_slots(_pipe text, _lease leases, _calls bigint, _call_size bigint)
+RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN greatest(0, _calls * _call_size - (
+        SELECT coalesce(sum(CASE place WHEN _lease.number THEN held
+            ELSE (held + _call_size - 1) / _call_size * _call_size END), 0)
+        FROM (
+            SELECT place, sum(quantity) AS held FROM messages
+            WHERE pipe = _pipe AND state = 'in_flight' GROUP BY place
+        ) AS by_lease));
+END $$;
+
+-- `_claim` has the fields of a Claim.
 CREATE FUNCTION claim(
     _claim jsonb, _has_ready boolean, _next_due float8, _had_arrivals boolean,
     _lease leases, _now float8, OUT row_ids tid[], OUT ready_in float8
@@ -77,6 +91,11 @@ DECLARE
     _spent_until float8;
     _taken bigint := 0;
 BEGIN
+    IF _claim ->> 'calls' IS NOT NULL THEN
+        _wanted := least(_wanted, room_in_slots(
+            _pipe, _lease, (_claim -> 'calls')::bigint, (_claim -> 'call_size')::bigint));
+        _limit := _wanted;
+    END IF;
     IF _rate IS NOT NULL THEN
         -- Unused allowance is kept for a moment only, so a late round loses none of it.
         SELECT greatest(rate_spent_until, _now - {rate_burst_seconds}) INTO _spent_until
@@ -154,15 +173,21 @@ BEGIN
     END IF;
     IF _kept <> '{}' THEN
         _rows := held_by(_lease, _pipe, (_settlement ->> 'kept')::bigint[]);
-        UPDATE messages SET (attempts, strikes, alone, due, state, place, death) = (
-            SELECT
-                marks.attempts, marks.strikes, marks.alone, until,
-                CASE WHEN error IS NULL THEN waiting_state(has_turn, until) ELSE 'dead' END,
-                CASE WHEN error IS NULL THEN waiting_place(has_turn, until, rank) ELSE 0 END,
-                CASE WHEN error IS NOT NULL THEN cause_of_death(error, traceback) END
-            FROM jsonb_to_record(_kept -> seq::text) AS marks (
-                attempts integer, strikes integer, alone boolean, delay float8,
-                error text, traceback text), due_after(delay, _now) AS until
-        ) WHERE ctid = ANY (_rows);
+        WITH marked AS (
+            UPDATE messages SET (attempts, strikes, alone, due, state, place, death) = (
+                SELECT
+                    marks.attempts, marks.strikes, marks.alone, until,
+                    CASE WHEN error IS NULL THEN waiting_state(has_turn, until) ELSE 'dead' END,
+                    CASE WHEN error IS NULL THEN waiting_place(has_turn, until, rank) ELSE 0 END,
+                    CASE WHEN error IS NOT NULL THEN cause_of_death(error, traceback) END
+                FROM jsonb_to_record(_kept -> seq::text) AS marks (
+                    attempts integer, strikes integer, alone boolean, delay float8,
+                    error text, traceback text), due_after(delay, _now) AS until
+            ) WHERE ctid = ANY (_rows) RETURNING ctid
+        )
+        SELECT array_agg(ctid) INTO _rows FROM marked;
+        IF (_settlement -> 'fails_jobs')::boolean THEN
+            PERFORM note_deaths(_rows);
+        END IF;
     END IF;
 END $$;

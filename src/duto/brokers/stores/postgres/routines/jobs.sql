@@ -79,6 +79,16 @@ BEGIN
     END IF;
 END $$;
 
+-- Fails the jobs that wait for any dead letter among these rows.
+CREATE FUNCTION note_deaths(_rows tid[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO job_deaths SELECT seq, job, pipe FROM messages, unnest(groups) AS job
+    WHERE ctid = ANY (_rows) AND death IS NOT NULL AND is_job(job);
+    IF FOUND THEN
+        PERFORM announce(ARRAY['{job_news}']);
+    END IF;
+END $$;
+
 CREATE FUNCTION cancel_jobs(_ids text[]) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     _running text[] := ARRAY(
@@ -118,9 +128,10 @@ DECLARE
 BEGIN
     SELECT
         json_object_agg(id, json_build_array(pending, expires_at IS NOT NULL, fault, progress, (
-            SELECT json_build_array(pipe, death -> 'error', death -> 'traceback') FROM messages
-            WHERE expires_at IS NULL AND death IS NOT NULL AND groups[1] COLLATE "C" = jobs.id
-            LIMIT 1))),
+            SELECT (
+                SELECT json_build_array(pipe, death -> 'error', death -> 'traceback') FROM messages
+                WHERE pipe = d.pipe AND state = 'dead' AND place = 0 AND seq = d.seq)
+            FROM job_deaths AS d WHERE expires_at IS NULL AND job = jobs.id LIMIT 1))),
         array_agg(id) FILTER (WHERE expires_at IS NOT NULL AND fault = '')
     INTO _jobs, _done FROM jobs WHERE id = ANY (_ids) AND coalesce(expires_at > _now, true);
     IF _with_replies AND _done IS NOT NULL THEN

@@ -4,7 +4,7 @@
 -- 2. The rows of pipes that it creates, by name.
 -- 3. The locks of all the pipes that it touches, at once. Commits that only add, claim and settle
 --    plain messages share a pipe's lock. One that decides by what else is there holds it alone:
---    for turns, dedupe keys, a rate, or the groups that the pipe's join waits for.
+--    for turns, dedupe keys, a rate, a limit, or the groups that the pipe's join waits for.
 -- 4. The rows of jobs, by id.
 -- 5. The rows of pipes whose totals it adds to, in jsonb's order of keys; then journals, by name;
 --    then named values.

@@ -37,6 +37,7 @@ CREATE FUNCTION sweep(_request jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     _pipe text := _request ->> 'pipe';
     _ids jsonb := nullif(_request -> 'ids', 'null');
+    _revive boolean := _request -> 'revive';
     _rows tid[];
     _next jsonb;
     _count bigint;
@@ -48,9 +49,14 @@ BEGIN
         SELECT unnest(cut_out(ctid, _ids)) FROM messages
         WHERE ctid = ANY (_rows) AND quantity > 1 AND (_request -> 'names_messages')::boolean);
     SELECT array_agg(ctid), coalesce(sum(quantity), 0) INTO _rows, _count FROM messages
-    WHERE ctid = ANY (_rows) AND
-        (_ids IS NULL OR quantity = 1 AND _ids ? id OR is_job(groups[1]) AND _ids ? groups[1]);
-    IF (_request -> 'revive')::boolean THEN
+    WHERE ctid = ANY (_rows) AND (_ids IS NULL OR quantity = 1 AND _ids ? id OR EXISTS (
+        SELECT FROM unnest(CASE WHEN _revive THEN groups ELSE groups[1:1] END) AS job
+        WHERE is_job(job) AND _ids ? job));
+    IF _request ->> 'state' = 'dead' THEN
+        DELETE FROM job_deaths
+        WHERE seq = ANY (ARRAY(SELECT seq FROM messages WHERE ctid = ANY (_rows)));
+    END IF;
+    IF _revive THEN
         FOR _message IN
             SELECT key, seq FROM messages WHERE ctid = ANY (_rows) AND has_turn IS NOT NULL
         LOOP

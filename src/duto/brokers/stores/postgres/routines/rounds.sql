@@ -57,9 +57,6 @@ BEGIN
     IF _request -> 'jobs' <> '{}' THEN
         PERFORM require_running(_request -> 'jobs');
     END IF;
-    IF (_request -> 'fails_jobs')::boolean THEN
-        PERFORM announce(ARRAY['{job_news}']);
-    END IF;
     FOREACH _number IN ARRAY _expired LOOP
         PERFORM close_lease(_number, true);
     END LOOP;

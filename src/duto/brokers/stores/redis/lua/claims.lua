@@ -56,8 +56,25 @@ local function fill(handout, pipe, limit, is_runner)
   end
 end
 
+-- How many more messages this lease may hold, if all together may make so many calls.
+local function room_in_slots(pipe, lease, calls, call_size)
+  local held, own, room = {}, sortable(lease.number), calls * call_size
+  for _, place in ipairs(call('ZRANGE', pipe.in_flight, 0, -1)) do
+    local lead = place:sub(1, #own)
+    held[lead] = (held[lead] or 0) + count_of(place)
+  end
+  for lead, count in pairs(held) do
+    room = room - (lead == own and count or math.ceil(count / call_size) * call_size)
+  end
+  return math.max(0, room)
+end
+
 function Claims.take(claim, lease)
-  local pipe, limit, spent_until = Pipes.use(claim.pipe), claim.limit, nil
+  local pipe, wanted = Pipes.use(claim.pipe), claim.limit
+  if claim.calls then
+    wanted = math.min(wanted, room_in_slots(pipe, lease, claim.calls, claim.call_size))
+  end
+  local limit, spent_until = wanted, nil
   if claim.rate then
     -- Unused allowance is kept for a moment only, so a late round loses none of it.
     spent_until = tonumber(call('HGET', pipe.state, 'rate_spent_until')) or 0
@@ -77,7 +94,7 @@ function Claims.take(claim, lease)
   if taken < limit then
     local soonest = not pipe.is_empty and call('ZRANGE', pipe.delayed, 0, 0)[1]
     if soonest then handout.ready_in = math.max(0, due_at(soonest) / 1000 - now) end
-  elseif limit < claim.limit then
+  elseif limit < wanted then
     handout.ready_in = math.max(0, spent_until - now)
   end
   return handout

@@ -17,7 +17,7 @@ local function settle(settled, lease)
   for _, dead in ipairs(settled.dead) do
     local ticket = Queue.take_back(pipe, lease, dead.receipts)[1]
     dead.receipts, dead.died_at, news[pipe.name] = nil, now, true
-    if dead.job then Jobs.note_death(dead.job, pipe, ticket) end
+    if dead.jobs then Jobs.note_death(dead.jobs, pipe, ticket) end
     write('ZADD', pipe.dead, 0, place_by_arrival(ticket))
     write('HSET', pipe.deaths, ticket, cmsgpack.pack(dead))
   end

@@ -93,8 +93,12 @@ function Jobs.park(id, record)
   write('HSET', REPLIES, job.replies .. ' ' .. id, record)
 end
 
-function Jobs.note_death(id, pipe, ticket)
-  write('ZADD', JOB_DEATHS, 0, id .. ' ' .. pipe.name .. ' ' .. ticket)
+local function places_of_death(ids, pipe, ticket)
+  return map(ids, function(id) return id .. ' ' .. pipe.name .. ' ' .. ticket end)
+end
+
+function Jobs.note_death(ids, pipe, ticket)
+  add_places(JOB_DEATHS, places_of_death(ids, pipe, ticket))
   news[JOB_NEWS] = true
 end
 
@@ -102,8 +106,8 @@ end
 function Jobs.forget_deaths(pipe, tickets)
   if call('EXISTS', JOB_DEATHS) == 0 then return end
   for i, packed in ipairs(read_fields(pipe.deaths, tickets)) do
-    local id = packed and cmsgpack.unpack(packed).job
-    if id then write('ZREM', JOB_DEATHS, id .. ' ' .. pipe.name .. ' ' .. tickets[i]) end
+    local ids = packed and cmsgpack.unpack(packed).jobs
+    if ids then write_all('ZREM', JOB_DEATHS, places_of_death(ids, pipe, tickets[i])) end
   end
 end
 
