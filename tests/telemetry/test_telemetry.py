@@ -27,15 +27,25 @@ def test_a_filters_log_lines_carry_its_name_and_trace(project):
 
         @app.filter("in")
         def work(text):
-            logging.getLogger("mine").info("saw %s", text)
+            logging.getLogger("mine").info("saw %s", text, extra={
+                "order": {"ids": [1]}, "level": 7, "file": Path("a"), "odd": float("nan")
+            })
             raise duto.Reject("no")
     """)
     id = project.app.pipe("in").send("two\nlines")
     log = project.drain("--log-format", "json", code=3).stderr
     [line] = [line for line in map(json.loads, log.splitlines()) if line["logger"] == "mine"]
     assert (line["message"], line["filter"], line["trace"]) == ("saw two\nlines", "work", id)
-    id = project.app.pipe("in").send("b")
-    assert f"[work {id}] saw b" in project.drain(code=3).stderr
+    assert (line["order"], line["file"], line["odd"]) == ({"ids": [1]}, "a", "nan")
+    assert (line["level"], line["extra_level"]) == ("INFO", 7)
+    [death] = [line for line in map(json.loads, log.splitlines()) if line["level"] == "ERROR"]
+    assert (death["filter"], death["trace"]) == ("work", id)
+    assert 'raise duto.Reject("no")' in death["message"]
+
+    id, _ = map(project.app.pipe("in").send, "bc")
+    log = project.drain(code=3).stderr
+    assert f"[work {id}] saw b" in log
+    assert (log.count("is a dead letter"), log.count("Traceback")) == (2, 1)
 
 
 def test_one_opentelemetry_trace_runs_from_the_sender_to_the_last_filter(project):

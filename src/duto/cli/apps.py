@@ -20,7 +20,7 @@ from duto.model.plan import Plan
 from duto.model.text import did_you_mean, listed
 from duto.system.descriptors import fill_standard_descriptors
 from duto.system.imports import name_clash, standard_modules
-from duto.telemetry.logs import shield, show
+from duto.telemetry.logs import shield, show, tag_records
 
 log = logging.getLogger("duto")
 
@@ -67,6 +67,7 @@ def _undo_hazards(log_format: str) -> None:
 
     sys.setrecursionlimit(max(sys.getrecursionlimit(), LEAST_RECURSION_LIMIT))
     fill_standard_descriptors()
+    tag_records()
     shield(log)
     show(log, log_format)
 

@@ -3,10 +3,12 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
+from weakref import WeakSet
 
 import msgspec
 
@@ -19,20 +21,43 @@ MAX_LINE_CHARACTERS = 100_000
 current_delivery: ContextVar[Delivery | None] = ContextVar("duto_delivery", default=None)
 """What the present call was given, unless that is a batch."""
 
+_STANDARD = {*vars(logging.LogRecord("", 0, "", 0, "", (), None)), "message", "asctime"}
+_TAGS = ("duto_filter", "duto_trace")
+_repeats: WeakSet[logging.LogRecord] = WeakSet()
 
-def tag_records(filter_name: str) -> None:
-    """Give every record of this process `duto_filter` and `duto_trace`, for any handler to use."""
-    make_plain = logging.getLogRecordFactory()
 
-    def make(*arguments: Any, **keywords: Any) -> logging.LogRecord:
-        record = make_plain(*arguments, **keywords)
+class _Tagger:
+    """A record factory on top of another."""
+
+    def __init__(self, make_plain: Callable[..., logging.LogRecord], name: str | None) -> None:
+        self.make_plain = make_plain
+        self._filter_name = name
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = self.make_plain(*arguments, **keywords)
         delivery = current_delivery.get()
         vars(record).update(
-            duto_filter=filter_name, duto_trace=delivery and delivery.envelope.trace
+            duto_filter=self._filter_name, duto_trace=delivery and delivery.envelope.trace
         )
         return record
 
-    logging.setLogRecordFactory(make)
+
+def tag_records(filter_name: str | None = None) -> None:
+    """Give every record of this process `duto_filter` and `duto_trace`, for any handler to use.
+
+    It is called again once users' code has loaded, since that may have replaced the factory.
+    """
+    factory = logging.getLogRecordFactory()
+    make_plain = factory.make_plain if isinstance(factory, _Tagger) else factory
+    logging.setLogRecordFactory(_Tagger(make_plain, filter_name))
+
+
+tag_records()
+
+
+def mark_repeat(record: logging.LogRecord) -> None:
+    """Duto's text format then leaves out its traceback, which the reader has seen."""
+    _repeats.add(record)
 
 
 def show(logger: logging.Logger, log_format: str) -> logging.Handler | None:
@@ -53,9 +78,12 @@ def shield(logger: logging.Logger) -> None:
 
     def make_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
         try:
-            return type(logger).makeRecord(logger, *arguments, **keywords)
+            record = type(logger).makeRecord(logger, *arguments, **keywords)
         except Exception:
-            return logging.LogRecord(*arguments[:8])
+            record = logging.LogRecord(*arguments[:8])
+        for tag in _TAGS:
+            vars(record).setdefault(tag, None)
+        return record
 
     def handle(record: logging.LogRecord) -> None:
         try:
@@ -97,9 +125,11 @@ class _Text(logging.Formatter):
         words = [self.formatTime(record, "%H:%M:%S")]
         if record.levelno != logging.INFO:
             words.append(record.levelname)
-        if tags := _tags(record):
+        # Duto's own lines name their filter and message.
+        if record.name != "duto" and (tags := _tags(record)):
             words.append(f"[{' '.join(tags.values())}]")
-        return printable(" ".join([*words, super().format(record)]))
+        text = record.getMessage() if record in _repeats else super().format(record)
+        return printable(" ".join([*words, text]))
 
 
 class _Json(logging.Formatter):
@@ -108,7 +138,7 @@ class _Json(logging.Formatter):
 
         super().__init__()
         # ASCII, since on Windows a redirected standard error is not UTF-8.
-        self._encode = json.JSONEncoder(separators=(",", ":")).encode
+        self._encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
     def format(self, record: logging.LogRecord) -> str:
         fields = {
@@ -117,4 +147,19 @@ class _Json(logging.Formatter):
             "logger": record.name,
             "message": storable(super().format(record), MAX_LINE_CHARACTERS),
         }
-        return self._encode(msgspec.to_builtins(fields | _tags(record)))
+        line = msgspec.to_builtins(fields | _tags(record))
+        for key, value in vars(record).items():
+            if key not in _STANDARD and key not in _TAGS:
+                is_taken = key in fields or key in ("filter", "trace")
+                line[f"extra_{key}" if is_taken else str(key)] = self._plain(value)
+        return self._encode(line)
+
+    def _plain(self, value: object) -> object:
+        """A value that JSON cannot hold must not cost the line."""
+        with suppress(Exception):
+            plain = msgspec.to_builtins(value, enc_hook=str, str_keys=True)
+            if len(self._encode(plain)) <= MAX_LINE_CHARACTERS:
+                return plain
+        with suppress(Exception):
+            return storable(str(value), MAX_LINE_CHARACTERS)
+        return f"<{type(value).__name__}>"
