@@ -11,7 +11,7 @@ from enum import StrEnum
 from typing import ClassVar
 
 from duto.errors import UsageError
-from duto.model.envelope import MAX_BODY_BYTES, Envelope, Outgoing
+from duto.model.envelope import MAX_BODY_BYTES, MIB, Envelope, Outgoing
 from duto.model.jobs import JobRecord
 from duto.model.records import (
     DeadLetter,
@@ -36,6 +36,12 @@ RESEND_SECONDS = 120
 DEDUPE_SECONDS = 24 * 3600
 RECEIPT_SECONDS = 7 * 24 * 3600
 EXPIRED_JOBS_A_CALL = 2000
+LONGEST_DEBOUNCE = 10
+"""Replacing a message puts it off for at most this many times its `debounce` in all."""
+LANES_A_CLAIM = 2000
+"""How many keys a claim wakes from their rate, or forgets, so that it takes no long time."""
+RENUMBERED_BYTES = 64 * MIB
+"""Where a new number moves a message's body, a claim wakes retries up to about this size."""
 RATE_BURST_SECONDS = 0.05
 """A rate lets this much of its allowance, and at least one message, be claimed at once."""
 
@@ -76,9 +82,10 @@ class Queue(ABC):
         """Durably add messages, all for one pipe, and return their ids.
 
         With a `capacity`, add only the leading ones that fit. A duplicate needs no room, stores
-        nothing and gives the first's id. Stamps each `envelope.sent_at`. After `BrokerUnavailable`
-        the caller repeats the same call, which a store then answers as before and applies only
-        once, for `RESEND_SECONDS`. A call that took nothing is not remembered.
+        nothing and gives the first's id. Nor does a debounced message need room if it replaces
+        one. Stamps each `envelope.sent_at`. After `BrokerUnavailable` the caller repeats the same
+        call, which a store then answers as before and applies only once, for `RESEND_SECONDS`.
+        A call that took nothing is not remembered.
         """
 
     def send_within(self, connection: object, messages: Sequence[Outgoing]) -> list[str]:
@@ -111,7 +118,8 @@ class Queue(ABC):
         - Recovery takes a lease's messages back all at once, and adds a strike to those of a
           runner. The messages of a runner's claim all have the same strikes, and with any they
           are at most `most_suspects`.
-        - A message that is put back keeps its id and its place in the order of arrival.
+        - A message that is put back keeps its id. With no delay, a store keeps its place in the
+          order of arrival. With one, it arrives anew at the first claim after it is due.
         """
 
     def changed(self) -> bool:
@@ -131,7 +139,7 @@ class Queue(ABC):
 
     @abstractmethod
     def peek(self, pipe: str) -> Iterator[Envelope]:
-        """Ready messages in the order of claiming, then held ones, read a page at a time."""
+        """Ready messages by priority and arrival, then held ones, read a page at a time."""
 
     @abstractmethod
     def purge(self, pipe: str, ids: Sequence[str] | None) -> int:
@@ -145,7 +153,7 @@ class Queue(ABC):
     def retry_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
         """Queue those dead letters again, or all, with fresh attempts and no `ttl`.
 
-        The messages held behind each lose their `ttl` too, or they would die one after another.
+        The held messages of their keys lose their `ttl` too, or they would die one after another.
         """
 
     @abstractmethod
@@ -194,6 +202,22 @@ class Store(Queue):
     **Order.** In an ordered pipe only the oldest message of each key can be claimed. It holds the
     key in every state, dead included, until it is done, purged or deleted. Turning order on leaves
     messages in flight where they are; one that comes back, in whatever way, waits for its turn.
+    A retry that arrives anew still holds its key.
+
+    **Limits.** `Claim.calls` counts messages in flight, and a claim that it cuts short has no
+    `ready_in`. A rate lets a message go whenever its allowance is not in debt, whatever its `cost`.
+
+    **Fairness.** In a fair pipe each key is a lane, and the messages with no key are one more.
+
+    - A claim takes one message after another from the lane that has the highest priority ready
+      and has waited longest: since its last turn, or since that message arrived if that is later.
+    - It passes over a key whose rate is in debt, or that is at its limit. The limit of the key's
+      last turn holds too, until its messages in flight are fewer than that.
+    - Messages that wait so are ready. A lane is forgotten once it has no message and no debt.
+
+    **Debounce.** A debounced message replaces the one of its key that has never been claimed, and
+    takes its place in the order of arrival, unless it would pass another of its ordered key. It is
+    due after its `debounce`, or `LONGEST_DEBOUNCE` times that after the first that was replaced.
 
     **Groups.** A group counts the queued messages that name it in `envelope.groups`.
 
@@ -215,6 +239,8 @@ class Store(Queue):
     - The job ends with the commit that leaves it counting none, and is known for `keep` more.
     - Purging, deleting or receiving a member uncounts it and marks the job as lost.
     - Among the ids to purge, retry or delete, a job's stands for all of its messages.
+    - A message whose first group is `SHARED` counts in each job that it names, and its death fails
+      them all. Their ids stand for it only in a retry.
 
     **Bundles.** A bundle means exactly what its messages would, one after another. A store keeps
     it as one record, makes bundles of what is sent, and cuts them wherever their messages part
@@ -248,6 +274,10 @@ class Store(Queue):
         """Turn order by key on or off, for the messages already in the pipe too."""
 
     @abstractmethod
+    def set_fair(self, pipe: str, fair: bool) -> None:
+        """Turn fairness among keys on or off, for the messages already in the pipe too."""
+
+    @abstractmethod
     def open_groups(self, pipe: str, limit: int) -> OpenGroups:
         """The groups that a join's pipe waits for."""
 
@@ -279,9 +309,9 @@ class Store(Queue):
         """A journal's entries, newest first, read a page at a time."""
 
 
-def too_old_for_jobs() -> UsageError:
+def too_old_to(ability: str) -> UsageError:
     return UsageError(
-        "The store is in format 1, which cannot keep jobs. Stop any older runners, and run "
+        f"The store is in format 1, which cannot {ability}. Stop any older runners, and run "
         "`duto migrate`."
     )
 

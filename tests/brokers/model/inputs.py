@@ -13,7 +13,7 @@ from duto.model.records import Claim, Death, Entry, PutBack, Settlement, Tally, 
 
 PIPES = ("in", "join", "last")
 REPLIES = "replies"
-OPTIONS = ("key", "delay", "priority", "dedupe", "ttl")
+OPTIONS = ("key", "delay", "priority", "dedupe", "ttl", "cost", "debounce")
 NAMES = ("a/1", "a/2", "a%", "a_é", "b")
 TASTES = (
     ("done", "done", "split", "back", "dead"),
@@ -28,11 +28,17 @@ class Inputs:
         self.reseed(seed)
         # Each run has a taste of its own. Some are all plain messages, for the fast paths.
         self._shares = {option: self.pick(0, 0, 0.2, 0.9) for option in OPTIONS}
+        self.fair_share = self.pick(0, 0.9)
+        if self.fair_share:
+            self._shares["key"] = self.pick(0.7, 0.9)
         self._large_left = self.pick(0, 0, 0, 12)
         if self.chance(0.3):
             self._shares = dict.fromkeys(OPTIONS, 0) | {"key": self.pick(0, 0.5)}
         self._job_share = self.pick(0, 0.3, 0.9)
         self._slot_share = self.pick(0, 0.3, 0.9)
+        self._keys = self.pick("ab", "abcde")
+        self._limits_per_key = self.pick((None,), (1,), (2,), (None, 1, 3))
+        self._rates_per_key = self.pick((None,), (None,), (0.25,), (None, 4.0, 64.0))
         self._verdicts = self.pick(*TASTES)
 
     def reseed(self, seed):
@@ -64,16 +70,21 @@ class Inputs:
         is_large = is_large and self._large_left > 0
         self._large_left -= is_large
         options = {
-            "key": self._option("key", None, "a", "b"),
+            "key": self._option("key", None, *self._keys),
+            "cost": self._option("cost", None, 0.25, 2.0, 50.0),
             "priority": self._option("priority", 3, 0, 7),
             "dedupe": self._option("dedupe", None, *"uvwxyz"),
             "ttl": self._option("ttl", None, 9.5),
             "headers": self.pick(None, None, {"é": "'"}),
         }
         body = b"." * (3 * MIB * is_large) + id.encode()
-        return Outgoing(
-            pipe, Envelope(id, f"t{id}", body, BYTES, **options | fields), self._delay()
+        envelope = Envelope(id, f"t{id}", body, BYTES, **options | fields)
+        may_debounce = envelope.key and not (
+            envelope.dedupe or envelope.groups or envelope.original
         )
+        if may_debounce and (seconds := self._option("debounce", 0.0, 0.25, 0.5, 2.5)):
+            return Outgoing(pipe, envelope, debounce=seconds)
+        return Outgoing(pipe, envelope, self._delay())
 
     def burst(self, pipe):
         is_large = self.chance(0.4)
@@ -83,7 +94,7 @@ class Inputs:
         return burst
 
     def open_job(self, message, job):
-        message.keep = self.pick(2.5, 500.5)
+        message.keep, message.debounce = self.pick(2.5, 500.5), 0.0
         message.envelope.groups = [Membership(self.pick("", REPLIES, REPLIES), job, b"")]
 
     def job_again(self, job):
@@ -112,7 +123,7 @@ class Inputs:
     def split(self, memberships):
         join = self.pick(*PIPES[1:])
         outer = [member for member in memberships if member.join != join]
-        caller = self._message(join, original="root", groups=outer or None, dedupe=None)
+        caller = self._message(join, original="root", groups=outer or None, dedupe=None, cost=None)
         caller.delay = 0.0
         inner = [*filter(_is_of_job, memberships), Membership(join, caller.envelope.id, b"")]
         return [caller, *self.outputs(inner, is_large=True)]
@@ -125,7 +136,7 @@ class Inputs:
         elif verdict == "back":
             delivery.attempts, delivery.strikes = self.pick(0, 2), self.pick(0, 0, 1, 3, 3)
             delivery.alone = self.chance(0.2)
-            settlement.put_back.append(PutBack(delivery, self._delay()))
+            settlement.put_back.append(PutBack(delivery, self.pick(0.0, 0.5, 0.5, 2.5, 500.5)))
         elif verdict == "dead":
             delivery.attempts = self.pick(1, 3)
             settlement.dead.append(Death(delivery, "it's broken", "Traceback\n  é"))
@@ -142,6 +153,8 @@ class Inputs:
         claim = Claim(pipe, self.pick(1, 2, 5, 100), self.pick(None, None, None, 4.0, 64.0))
         if self.chance(self._slot_share):
             claim.calls, claim.call_size = self.pick(1, 3, 6), self.pick(1, 1, 3)
+        claim.limit_per_key = self.pick(*self._limits_per_key)
+        claim.rate_per_key = self.pick(*self._rates_per_key)
         return claim
 
     def writes(self):

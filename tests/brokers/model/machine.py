@@ -70,6 +70,8 @@ class Machine(RuleBasedStateMachine):
         self.inputs = Inputs(seed)
         self.clients = [Client(self.subject.open(), self.lease(n < 2)) for n in range(3)]
         self.both("set_ordered", "in", self.inputs.chance(0.4))
+        for pipe in PIPES:
+            self.both("set_fair", pipe, self.inputs.chance(self.inputs.fair_share))
         self.send()
 
     # One rule, since Hypothesis leaves a random share of the rules out of each example.
@@ -78,7 +80,7 @@ class Machine(RuleBasedStateMachine):
         self.inputs.reseed(seed)
         common = [self.hop] * 14 + [self.send, self.wait, self.sweep] * 3
         others = self.repeat_the_send, self.forward, self.close_lease, self.set_ordered, self.write
-        self.inputs.pick(*common, *others, self.end_jobs, self.open_a_job_again)()
+        self.inputs.pick(*common, *others, self.set_fair, self.end_jobs, self.open_a_job_again)()
 
     def lease(self, is_runner):
         return Lease(self.inputs.name("lease"), LEASE_SECONDS, is_runner)
@@ -201,6 +203,9 @@ class Machine(RuleBasedStateMachine):
 
     def set_ordered(self):
         self.both("set_ordered", self.inputs.pipe(), self.inputs.chance(0.7))
+
+    def set_fair(self):
+        self.both("set_fair", self.inputs.pipe(), self.inputs.chance(0.7))
 
     def sweep(self):
         inputs, pipe = self.inputs, self.inputs.pipe()

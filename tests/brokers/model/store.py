@@ -4,10 +4,12 @@ import math
 from collections import Counter, defaultdict
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
+from itertools import count
 
 from duto.brokers.interface import (
     DEDUPE_SECONDS,
     FORMAT,
+    LONGEST_DEBOUNCE,
     RATE_BURST_SECONDS,
     RECEIPT_SECONDS,
     RESEND_SECONDS,
@@ -35,12 +37,38 @@ class Message:
     pipe: str
     envelope: Envelope
     due: float = 0.0
+    """Cleared by the first claim after it."""
+    number: int = 0
+    """Its place in the order of arrival."""
+    leads_key: bool = False
+    was_claimed: bool = False
+    debounced_since: float | None = None
     attempts: int = 0
     strikes: int = 0
     alone: bool = False
     lease: str | None = None
     death: tuple | None = None
     parts: list | None = None
+
+
+@dataclass
+class Allowance:
+    """Of a rate."""
+
+    spent_until: float = 0.0
+
+    def spend(self, message, rate, now):
+        if rate is not None:
+            start = max(self.spent_until, now - RATE_BURST_SECONDS)
+            self.spent_until = start + (message.envelope.cost or 1) / rate
+
+
+@dataclass
+class Lane(Allowance):
+    """A key of a fair pipe, as of its last turn."""
+
+    turn: int = 0
+    limit: int | None = None
 
 
 @dataclass
@@ -94,13 +122,16 @@ class ModelStore(Store):
     def __init__(self, url="", *, create=True, clock):
         self._clock = clock
         self.messages = []
-        """In order of arrival. A message's receipt is its id."""
+        """A message's receipt is its id."""
+        self._numbers = count(1)
         self.groups = {}
         """In order of opening."""
         self.known_jobs = Expiring(clock)
         self._leases = {}
         self._ordered = set()
-        self._rate_spent_until = defaultdict(float)
+        self._lanes = {}
+        """For each fair pipe, by key."""
+        self._allowances = defaultdict(Allowance)
         self._tallies = defaultdict(Tally)
         self._journals = defaultdict(list)
         self._first_ids = Expiring(clock)
@@ -124,7 +155,8 @@ class ModelStore(Store):
         key = message.envelope.key
         if key is None or message.pipe not in self._ordered:
             return [message]
-        return [m for m in self.messages if (m.pipe, m.envelope.key) == (message.pipe, key)]
+        line = [m for m in self.messages if (m.pipe, m.envelope.key) == (message.pipe, key)]
+        return sorted(line, key=lambda m: (not m.leads_key, m.number))
 
     def _find(self, pipe, *states, ids=None, shared=False):
         return [
@@ -136,10 +168,18 @@ class ModelStore(Store):
         ]
 
     def _ready(self, pipe):
-        return sorted(self._find(pipe, "ready"), key=lambda m: -m.envelope.priority)
+        return sorted(self._find(pipe, "ready"), key=lambda m: (-m.envelope.priority, m.number))
 
     def set_ordered(self, pipe, ordered):
         (self._ordered.add if ordered else self._ordered.discard)(pipe)
+        for message in self.messages:
+            message.leads_key &= message.pipe in self._ordered
+
+    def set_fair(self, pipe, fair):
+        if fair:
+            self._lanes.setdefault(pipe, defaultdict(Lane))
+        else:
+            self._lanes.pop(pipe, None)
 
     # Adding messages.
 
@@ -150,7 +190,7 @@ class ModelStore(Store):
         ids = []
         for message in messages:
             is_full = capacity is not None and self._depth(message.pipe).load >= capacity
-            if is_full and self._first_id(message) is None:
+            if is_full and self._first_id(message) is None and not self._replaced_by(message):
                 break
             ids.append(self._add(message))
         self._complete_groups()
@@ -187,12 +227,30 @@ class ModelStore(Store):
                 job.replies.append(envelope)
         elif joined in self.groups:
             self.groups[joined].caller.parts.append(envelope)
+        elif outgoing.debounce:
+            self._debounce(Message(pipe, envelope), outgoing.debounce, self._replaced_by(outgoing))
         else:
             self._enqueue(Message(pipe, envelope, self._due_after(outgoing.delay)))
         return envelope.id
 
+    def _replaced_by(self, outgoing):
+        for m in self.messages if outgoing.debounce else ():
+            is_same_key = (m.pipe, m.envelope.key) == (outgoing.pipe, outgoing.envelope.key)
+            if is_same_key and m.debounced_since and not m.was_claimed:
+                return m
+        return None
+
+    def _debounce(self, message, seconds, old):
+        since = message.debounced_since = old.debounced_since if old else self._clock()
+        message.due = min(self._clock() + seconds, since + LONGEST_DEBOUNCE * seconds)
+        if old:
+            message.number = old.number if self._line_of(old)[-1] is old else 0
+            self.messages.remove(old)
+        self._enqueue(message)
+
     def _enqueue(self, message):
         self._tallies.setdefault(message.pipe, Tally())
+        message.number = message.number or next(self._numbers)
         self.messages.append(message)
 
     def _due_after(self, delay):
@@ -342,23 +400,65 @@ class ModelStore(Store):
             message.death = death.error, death.traceback, self._clock()
 
     def _claim(self, claim, lease, reply):
-        pipe, now = claim.pipe, reply.now
-        allowed = wanted = min(claim.limit, self._room_in_slots(claim, lease))
+        pipe, now, allowance = claim.pipe, reply.now, self._allowances[claim.pipe]
         self._tallies.setdefault(pipe, Tally())
-        spent_until = max(self._rate_spent_until[pipe], now - RATE_BURST_SECONDS)
-        if claim.rate is not None:
-            allowed = min(allowed, max(0, math.floor((now - spent_until) * claim.rate) + 1))
-        taken = _one_claim(self._ready(pipe)[:allowed], is_runner=lease.is_runner)
-        for m in taken:
-            m.lease = lease.id
+        self._wake(pipe)
+        wanted, taken = min(claim.limit, self._room_in_slots(claim, lease)), []
+        while len(taken) < wanted:
+            if claim.rate is not None and allowance.spent_until > now:
+                reply.ready_in[pipe] = allowance.spent_until - now
+                break
+            m = self._next_in_turn(claim) if pipe in self._lanes else [*self._ready(pipe), None][0]
+            if m is None or not _may_join(taken, m, is_runner=lease.is_runner):
+                if times := self._times_to_look_again(pipe):
+                    reply.ready_in[pipe] = min(times) - now
+                break
+            taken.append(m)
+            m.lease, m.was_claimed = lease.id, True
+            allowance.spend(m, claim.rate, now)
+            if pipe in self._lanes:
+                self._use_turn(m, claim)
             delivery = Delivery(m.envelope.id, m.envelope, m.attempts, m.strikes, m.alone, m.parts)
             reply.claimed.setdefault(pipe, []).append(delivery)
-        if taken and claim.rate is not None:
-            spent_until = self._rate_spent_until[pipe] = spent_until + len(taken) / claim.rate
-        if len(taken) == allowed < wanted:
-            reply.ready_in[pipe] = max(0.0, spent_until - now)
-        elif len(taken) < allowed and (delayed := self._find(pipe, "delayed")):
-            reply.ready_in[pipe] = min(m.due for m in delayed) - now
+
+    def _wake(self, pipe):
+        """A retry arrives anew, though it keeps its key."""
+        for m in sorted(self._find(pipe, "ready"), key=lambda m: (m.due, m.number)):
+            if m.due and m.was_claimed:
+                m.number, m.leads_key = next(self._numbers), pipe in self._ordered
+            m.due = 0.0
+
+    def _times_to_look_again(self, pipe):
+        times = [m.due for m in self._find(pipe, "delayed")]
+        for m in self._ready(pipe) if pipe in self._lanes else ():
+            if self._is_within(m, self._lane(m).limit):
+                times.append(self._lane(m).spent_until)
+        return [time for time in times if time > self._clock()]
+
+    def _lane(self, message):
+        return self._lanes[message.pipe][message.envelope.key]
+
+    def _is_within(self, message, limit):
+        key = message.envelope.key
+        running = [m for m in self._find(message.pipe, "in_flight") if m.envelope.key == key]
+        return key is None or limit is None or len(running) < limit
+
+    def _next_in_turn(self, claim):
+        free = [
+            m
+            for m in self._ready(claim.pipe)
+            if self._lane(m).spent_until <= self._clock()
+            and self._is_within(m, self._lane(m).limit)
+            and self._is_within(m, claim.limit_per_key)
+        ]
+        free.sort(key=lambda m: (-m.envelope.priority, max(m.number, self._lane(m).turn)))
+        return free[0] if free else None
+
+    def _use_turn(self, message, claim):
+        lane = self._lane(message)
+        lane.turn, lane.limit = next(self._numbers), claim.limit_per_key
+        if message.envelope.key is not None:
+            lane.spend(message, claim.rate_per_key, self._clock())
 
     def _room_in_slots(self, claim, lease):
         if claim.calls is None:
@@ -413,8 +513,7 @@ class ModelStore(Store):
     def retry_dead(self, pipe, ids):
         dead = self._find(pipe, "dead", ids=ids, shared=True)
         for message in dead:
-            line = self._line_of(message)
-            for behind in line[line.index(message) :]:
+            for behind in self._line_of(message):
                 if behind is message or self.state(behind) == "held":
                     behind.envelope.ttl = None
             message.death, message.attempts, message.strikes, message.alone = None, 0, 0, False
@@ -469,14 +568,12 @@ class ModelStore(Store):
         """There is no connection."""
 
 
-def _one_claim(ready, *, is_runner):
-    taken, size = [], 0
-    for message in ready:
-        strikes = ready[0].strikes
-        if is_runner and message.strikes != strikes:
-            break
-        taken.append(message)
-        size += sum(len(envelope.body) for envelope in [message.envelope, *(message.parts or ())])
-        if size > CLAIM_BYTES or (is_runner and strikes and len(taken) == most_suspects(strikes)):
-            break
-    return taken
+def _may_join(taken, message, *, is_runner):
+    """Whether one claim may have this message as well."""
+    envelopes = [envelope for m in taken for envelope in [m.envelope, *(m.parts or ())]]
+    if sum(len(envelope.body) for envelope in envelopes) > CLAIM_BYTES:
+        return False
+    if not (is_runner and taken):
+        return True
+    strikes = taken[0].strikes
+    return message.strikes == strikes and not (strikes and len(taken) == most_suspects(strikes))

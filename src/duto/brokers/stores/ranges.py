@@ -1,6 +1,8 @@
 """Naming many messages by a few ranges of their numbers."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any
 
 from duto.model.bundle import Bundle
 from duto.model.records import Delivery
@@ -10,7 +12,7 @@ Range = tuple[int, int]
 
 
 def runs(numbers: list[int]) -> Iterator[Range]:
-    """Sorted numbers as unbroken ranges."""
+    """Numbers as unbroken ranges, in the same order."""
     if not numbers:
         return
     first = last = numbers[0]
@@ -31,3 +33,11 @@ def ranges_of(claimed: Iterable[Delivery | Bundle]) -> list[Range]:
         else:
             singles.append(int(item.receipt))
     return [*ranges, *runs(sorted(singles))]
+
+
+def ranges_in_order(claimed: Iterable[Delivery | Bundle]) -> list[Range]:
+    ranges: list[Range] = []
+    for kind, run in groupby(claimed, type):
+        items: list[Any] = list(run)
+        ranges += ranges_of(items) if kind is Bundle else runs([each.receipt for each in items])
+    return ranges

@@ -49,6 +49,8 @@ class _Addition(Struct, omit_defaults=True, gc=False):
     sizes: str | None = None
     keys: list[str | None] | None = None
     keep: float | None = None
+    cost: float | None = None
+    debounce: float | None = None
 
 
 class Request:
@@ -62,6 +64,7 @@ class Request:
         self._targets: set[str] = set()
         self._exclusive: set[str] = set()
         self._groups: set[str] = set()
+        self._has_debounce = False
         self._has_dedupe = self._adds_members = self._opens_jobs = self._has_replies = False
 
     def to_send(self, messages: Sequence[Outgoing], capacity: int | None) -> Encoded:
@@ -134,6 +137,7 @@ class Request:
             "exclusive": self._exclusive,
             "groups": self._groups,
             "has_dedupe": self._has_dedupe,
+            "has_debounce": self._has_debounce,
             "adds_members": self._adds_members,
             "opens_jobs": self._opens_jobs,
             "has_replies": self._has_replies,
@@ -174,6 +178,11 @@ class Request:
         pipe, envelope = message.pipe, message.envelope
         addition = self._addition(pipe, pack(envelope), envelope.id, envelope.priority)
         addition.delay, addition.key = message.delay or None, envelope.key
+        addition.cost = envelope.cost
+        if message.debounce:
+            addition.delay = addition.debounce = message.debounce
+            self._has_debounce = True
+            self._exclusive.add(pipe)
         if envelope.dedupe is not None:
             addition.dedupe, self._has_dedupe = envelope.dedupe, True
             self._exclusive.add(pipe)

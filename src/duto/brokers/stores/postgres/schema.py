@@ -32,6 +32,8 @@ _CONSTANTS = {
     "expired_jobs": interface.EXPIRED_JOBS_A_CALL,
     "job_news": jobs.NEWS,
     "job_suffix": jobs.GROUP_SUFFIX,
+    "lanes_a_claim": interface.LANES_A_CLAIM,
+    "longest_debounce": interface.LONGEST_DEBOUNCE,
     "own_format": FORMAT,
     "rate_burst_seconds": interface.RATE_BURST_SECONDS,
     "receipt_seconds": interface.RECEIPT_SECONDS,

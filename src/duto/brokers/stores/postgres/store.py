@@ -1,13 +1,13 @@
 """PostgreSQL as a store. Each commit is one call of a routine, so one round trip."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import psycopg
 from msgspec import json
 from psycopg.rows import TupleRow, tuple_row
 
-from duto.brokers.interface import too_old_for_jobs
+from duto.brokers.interface import too_old_to
 from duto.brokers.stores.paging import Cursor, PagedStore, State
 from duto.brokers.stores.postgres import address, faults
 from duto.brokers.stores.postgres.replies import Exchanged, Page, Sent
@@ -73,7 +73,7 @@ class PostgresStore(PagedStore):
     def send(self, messages: Sequence[Outgoing], capacity: int | None = None) -> list[str]:
         if not messages:
             return []
-        self._check_jobs(messages)
+        self._check_format_for(messages)
         reply, _ = self._session.call("send", lambda request: request.to_send(messages, capacity))
         return json.decode(reply, type=Sent).stamp(messages)
 
@@ -86,7 +86,7 @@ class PostgresStore(PagedStore):
             )
         if not messages:
             return []
-        self._check_jobs(messages)
+        self._check_format_for(messages)
         if pipes := {message.pipe for message in messages} - self._pipes_created:
             self._create_pipes(pipes)
         # Bytes both ways and a cursor of our own, whatever the caller's encoding and factories.
@@ -108,9 +108,11 @@ class PostgresStore(PagedStore):
             raise faults.explain_for_caller(error, self._address, is_closed=is_closed) from error
         return json.decode(reply, type=Sent).stamp(messages)
 
-    def _check_jobs(self, messages: Sequence[Outgoing]) -> None:
-        if any(message.keep for message in messages) and self._is_format_1():
-            raise too_old_for_jobs()
+    def _check_format_for(self, messages: Iterable[Outgoing]) -> None:
+        if (
+            new := next((m for m in messages if m.keep or m.debounce), None)
+        ) and self._is_format_1():
+            raise too_old_to("keep jobs" if new.keep else "debounce messages")
 
     def _create_pipes(self, pipes: set[str]) -> None:
         """On Duto's own connection: in the caller's transaction, it would hold up every runner."""
@@ -125,6 +127,7 @@ class PostgresStore(PagedStore):
         self._pipes_created |= pipes
 
     def forward(self, hops: Sequence[ForwardedHop]) -> None:
+        self._check_format_for(output for hop in hops for output in hop.outputs)
         reply, _ = self._session.call("forward", lambda request: request.to_forward(hops))
         if isinstance(new := json.decode(reply), list):
             self.forward([hops[number] for number in sorted(new)])
@@ -193,6 +196,12 @@ class PostgresStore(PagedStore):
 
     def set_ordered(self, pipe: str, ordered: bool) -> None:
         self._ask("set_ordered", object, pipe=pipe, ordered=ordered)
+
+    def set_fair(self, pipe: str, fair: bool) -> None:
+        if not self._is_format_1():
+            self._ask("set_fair", object, pipe=pipe, fair=fair)
+        elif fair:
+            raise too_old_to("have fair pipes")
 
     def open_groups(self, pipe: str, limit: int) -> OpenGroups:
         quantity = "{schema}.quantity_of{version}(sizes)" if self.format() > 1 else "1"

@@ -36,7 +36,7 @@ class Vacuum:
         session = Session(self._address, create=False)
         started = time.monotonic()
         try:
-            session.query("VACUUM (SKIP_LOCKED, TRUNCATE false) {schema}.messages")
+            session.query("VACUUM (SKIP_LOCKED, TRUNCATE false) {schema}.messages, {schema}.lanes")
         except DutoError as error:
             log.debug("Left the dead rows to autovacuum: %s", error)
         finally:

@@ -6,7 +6,7 @@ import ssl
 
 from redis import exceptions as redis
 
-from duto.brokers.interface import refuse_if_newer, too_old_for_jobs
+from duto.brokers.interface import refuse_if_newer, too_old_to
 from duto.brokers.stores.redis.address import Address
 from duto.errors import BrokerError, BrokerUnavailable, Conflict, DutoError, LeaseLost, UsageError
 
@@ -76,8 +76,8 @@ def _refusal(reason: str, detail: str, address: Address) -> DutoError:
                 f"There is no Duto store in {store}. Check --url or DUTO_URL; "
                 "`duto send` and `duto run` create one."
             )
-        case "no_jobs":
-            return too_old_for_jobs()
+        case "too_old":
+            return too_old_to(detail)
         case "conflict":
             return Conflict(sorted(set(json.loads(detail))))
         case "foreign":

@@ -35,6 +35,8 @@ class Addition(Struct, omit_defaults=True, gc=False):
     opens_group: bool = False
     trace: str | None = None
     keep: float | None = None
+    cost: float | None = None
+    debounce: float = 0.0
     count: int = 1
     sizes: Raw | None = None
 
@@ -107,7 +109,7 @@ def _of_bundle(bundle: Bundle) -> Addition:
 def _of_message(message: Outgoing) -> Addition:
     envelope, packed = message.envelope, _carried(pack(message.envelope))
     new = Addition(message.pipe, packed, envelope.priority, message.delay, envelope.key)
-    new.keep = message.keep
+    new.keep, new.cost, new.debounce = message.keep, envelope.cost, message.debounce or 0.0
     if envelope.dedupe is not None:
         new.dedupe, new.id = envelope.dedupe, envelope.id
     if envelope.original is not None:

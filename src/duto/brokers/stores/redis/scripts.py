@@ -18,6 +18,9 @@ _CONSTANTS = {
     "RECEIPT_SECONDS": interface.RECEIPT_SECONDS,
     "RESEND_SECONDS": interface.RESEND_SECONDS,
     "RATE_BURST_SECONDS": interface.RATE_BURST_SECONDS,
+    "LONGEST_DEBOUNCE": interface.LONGEST_DEBOUNCE,
+    "LANES_A_CLAIM": interface.LANES_A_CLAIM,
+    "RENUMBERED_BYTES": interface.RENUMBERED_BYTES,
     "EXPIRED_JOBS": interface.EXPIRED_JOBS_A_CALL,
     "JOB_SUFFIX": repr(jobs.GROUP_SUFFIX),
     "JOB_NEWS": repr(jobs.NEWS),
@@ -28,8 +31,8 @@ _CONSTANTS = {
 }
 # Each may use those before it.
 _FILES = (
-    *("base", "pipes", "bundles", "order", "queue", "jobs", "groups", "intake", "claims"),
-    *("leases", "journals", "values", "exchange", "admin", "upgrade", "main"),
+    *("base", "pipes", "bundles", "order", "lanes", "queue", "debounce", "jobs", "groups"),
+    *("intake", "claims", "leases", "journals", "values", "exchange", "admin", "upgrade", "main"),
 )
 
 

@@ -147,9 +147,8 @@ class RedisStore(PagedStore):
     def _revive(self, pipe: str, dead: list[Placed]) -> int:
         # Before the revival, so that a runner cannot reach one of these while it has its ttl.
         if self.depths([pipe])[pipe].held:
-            for place, envelope in dead:
-                key = envelope.key
-                after = None if key is None else f"{key}\0{place}"
+            for key in {envelope.key for _, envelope in dead}:
+                after = None if key is None else f"{key}\0"
                 while after is not None:
                     page, behind = self._read_set(pipe, "order", after, f"({key}\1")
                     self._lift_ttl(pipe, "held", behind)
@@ -171,6 +170,9 @@ class RedisStore(PagedStore):
 
     def set_ordered(self, pipe: str, ordered: bool) -> None:
         self._client.change("set_ordered", bool, pipe=pipe, ordered=ordered)
+
+    def set_fair(self, pipe: str, fair: bool) -> None:
+        self._client.change("set_fair", bool, pipe=pipe, fair=fair)
 
     def open_groups(self, pipe: str, limit: int) -> OpenGroups:
         return self._client.read("open_groups", OpenGroups, pipe=pipe, limit=limit)[0]

@@ -7,7 +7,7 @@ from typing import Any
 import apsw
 import msgspec
 
-from duto.brokers.interface import EXPIRED_JOBS_A_CALL, too_old_for_jobs
+from duto.brokers.interface import EXPIRED_JOBS_A_CALL, too_old_to
 from duto.brokers.stores.sqlite.bundles import unpack_bundle
 from duto.errors import Conflict
 from duto.model.envelope import unpack
@@ -33,7 +33,7 @@ class Jobs:
     def open(self, job: str, keep: float) -> bool:
         """Counts its first message. False if the job is known."""
         if not self._exist:
-            raise too_old_for_jobs()
+            raise too_old_to("keep jobs")
         self._db.execute("INSERT OR IGNORE INTO jobs (id, keep) VALUES (?, ?)", (job, keep))
         if self._db.changes():
             return True

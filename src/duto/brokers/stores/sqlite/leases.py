@@ -11,7 +11,7 @@ from typing import NamedTuple
 import apsw
 import msgspec
 
-from duto.brokers.stores.ranges import Range, ranges_of
+from duto.brokers.stores.ranges import Range, ranges_in_order
 from duto.brokers.stores.sqlite.queue import Queues
 from duto.errors import LeaseLost
 from duto.model.records import Lease, Reply, Round
@@ -45,7 +45,7 @@ class Leases:
         return LeaseRow(self._db.last_insert_rowid(), 0, 0)
 
     def renew(self, number: int, round: Round, reply: Reply) -> None:
-        claimed = msgspec.json.encode(ranges_of(chain(*reply.claimed.values())))
+        claimed = msgspec.json.encode(ranges_in_order(chain(*reply.claimed.values())))
         self._db.execute(
             "UPDATE leases SET expires_at = ?, round = ?, last_claimed = ?, "
             "note = coalesce(?, note) WHERE number = ?",
@@ -56,11 +56,11 @@ class Leases:
         """The round had committed although it reported a fault."""
         kept = self._db.execute("SELECT last_claimed FROM leases WHERE number = ?", (number,)).get
         ranges = msgspec.json.decode(kept, type=list[Range])
-        receipts = {seq for first, last in ranges for seq in range(first, last + 1)}
+        receipts = [seq for first, last in ranges for seq in range(first, last + 1)]
         reply = Reply(now=self._now)
         for claim in round.claims:
-            held = self._queues.in_flight(claim.pipe, number)
-            if again := [delivery for delivery in held if delivery.receipt in receipts]:
+            held = {d.receipt: d for d in self._queues.in_flight(claim.pipe, number)}
+            if again := [held[receipt] for receipt in receipts if receipt in held]:
                 reply.claimed[claim.pipe] = [*again]
         return reply
 

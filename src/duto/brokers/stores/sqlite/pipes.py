@@ -10,22 +10,24 @@ class PipeRow(Struct):
     id: int
     ordered: bool = False
     rate_spent_until: float = 0.0
+    fair: bool = False
+    last_turn: int = 0
 
 
 class Pipes:
     def __init__(self, db: apsw.Connection, format: int) -> None:
         self._db = db
         self.has_counts = format > 1
-        """Format 1 keeps no load, and has no bundles."""
+        """Format 1 keeps no load, and has no bundles, lanes or debouncing."""
         self.count_column = "count" if format > 1 else "1"
         self._table = "pipe_state" if format > 1 else "pipes"
         self._rows: dict[str, PipeRow] = {}
 
     def find(self, name: str) -> PipeRow | None:
         if name not in self._rows:
-            found = self._db.execute(
-                f"SELECT id, ordered, rate_spent_until FROM {self._table} WHERE name = ?", (name,)
-            ).get
+            columns = "id, ordered, rate_spent_until" + ", fair, last_turn" * self.has_counts
+            query = f"SELECT {columns} FROM {self._table} WHERE name = ?"
+            found = self._db.execute(query, (name,)).get
             if found is None:
                 return None
             self._rows[name] = PipeRow(*found)
@@ -40,6 +42,14 @@ class Pipes:
 
     def save(self, pipe: PipeRow) -> None:
         self._update(pipe, "ordered = ?, rate_spent_until = ?", pipe.ordered, pipe.rate_spent_until)
+
+    def save_fairness(self, pipe: PipeRow) -> None:
+        self._update(pipe, "fair = ?, last_turn = ?", pipe.fair, pipe.last_turn)
+
+    def next_number(self, pipe: PipeRow) -> int:
+        """For a message or a lane's turn, which is then behind all that the pipe has."""
+        newest = self._db.execute("SELECT max(seq) FROM messages").get or 0
+        return max(newest, pipe.last_turn) + 1
 
     def load(self, pipe: PipeRow) -> int | None:
         """Its messages that are not dead, if the store's format counts them."""

@@ -1,6 +1,7 @@
 """Moving messages between states, inside one transaction."""
 
 import math
+from bisect import bisect
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
 from operator import attrgetter
@@ -10,26 +11,25 @@ import apsw
 import msgspec
 from msgspec.structs import replace
 
+from duto.brokers.interface import LONGEST_DEBOUNCE, RENUMBERED_BYTES, too_old_to
 from duto.brokers.stores.ranges import Range, ranges_of, runs
 from duto.brokers.stores.sqlite.bundles import Place, cut, isolate, put, unpack_bundle
 from duto.brokers.stores.sqlite.groups import Groups
+from duto.brokers.stores.sqlite.lanes import Lanes, as_json, lane_of
 from duto.brokers.stores.sqlite.pipes import PipeRow, Pipes
-from duto.brokers.stores.sqlite.schema import State
-from duto.model.bundle import Bundle, is_small_claim, one_by_one
-from duto.model.envelope import Envelope, Outgoing, pack, unpack, unpack_all
+from duto.brokers.stores.sqlite.schema import DEAD, DELAYED, HELD, IN_FLIGHT, READY
+from duto.model.bundle import Bundle, one_by_one
+from duto.model.envelope import Envelope, Outgoing, pack, unpack
 from duto.model.records import (
     CLAIM_BYTES,
-    Claimed,
     DeadLetter,
     Death,
     Delivery,
     Depth,
     PutBack,
     deliveries,
-    most_suspects,
 )
 
-READY, DELAYED, HELD, IN_FLIGHT, DEAD = map(int, State)
 EVERYTHING = 2**62
 PAGE = 500
 
@@ -43,36 +43,73 @@ class Stored(NamedTuple):
 
 
 class Queues:
-    def __init__(self, db: apsw.Connection, now: float, pipes: Pipes, groups: Groups) -> None:
+    def __init__(
+        self, db: apsw.Connection, now: float, pipes: Pipes, groups: Groups, lanes: Lanes
+    ) -> None:
         self._db = db
         self._now = now
         self._now_ms = math.floor(now * 1000)
         self._pipes = pipes
         self._groups = groups
+        self._lanes = lanes
         self._count = pipes.count_column
 
     def add(self, name: str, additions: Sequence[Outgoing | Bundle]) -> None:
         pipe = self._pipes[name]
         for kind, run in groupby(additions, type):
             items: list[Any] = list(run)
-            if kind is Outgoing or (pipe.ordered and any(bundle.keys for bundle in items)):
-                self._add_messages(pipe, items if kind is Outgoing else list(one_by_one(items)))
+            if kind is Outgoing:
+                self._add_singles(name, items)
+            elif pipe.fair or (pipe.ordered and any(bundle.keys for bundle in items)):
+                self._add_messages(pipe, list(one_by_one(items)))
             else:
                 self._add_bundles(pipe, items)
 
-    def _next_seq(self) -> int:
-        return int(self._db.execute("SELECT coalesce(max(seq), 0) + 1 FROM messages").get)
+    def _add_singles(self, name: str, messages: list[Outgoing]) -> None:
+        for seconds, run in groupby(messages, attrgetter("debounce")):
+            if seconds:
+                for message in run:
+                    self._debounce(name, message)
+            else:
+                self._add_messages(self._pipes[name], list(run))
+
+    def debounced(self, name: str, key: str | None) -> Any:
+        """The row of the message that a debounced one of this key would replace, or None."""
+        if not self._pipes.has_counts:
+            raise too_old_to("debounce messages")
+        return self._db.execute(
+            "SELECT state, place, seq, debounced_since FROM queue INDEXED BY queue_debounced "
+            "WHERE pipe = ? AND debounced = ?",
+            (self._pipes[name].id, key),
+        ).get
+
+    def _debounce(self, name: str, message: Outgoing) -> None:
+        pipe, envelope, since, number = self._pipes[name], message.envelope, self._now, None
+        if old := self.debounced(name, envelope.key):
+            state, place, seq, since = old
+            behind = "SELECT 1 FROM keyed WHERE pipe = ? AND key = ? AND seq > ? LIMIT 1"
+            number = None if self._db.execute(behind, (pipe.id, envelope.key, seq)).get else seq
+            # Removing it needs only its key, which the new one shares.
+            self.remove(name, state, [Stored(place, seq, envelope)])
+        delay = min(message.debounce, since + LONGEST_DEBOUNCE * message.debounce - self._now)
+        self._add_messages(pipe, [Outgoing(name, envelope, delay)], number, since)
 
     def _add_bundles(self, pipe: PipeRow, bundles: list[Bundle]) -> None:
-        firsts = list(accumulate(map(len, bundles), initial=self._next_seq()))
+        firsts = list(accumulate(map(len, bundles), initial=self._pipes.next_number(pipe)))
         self._pipes.add_load(pipe, firsts[-1] - firsts[0])
         for bundle, first in zip(bundles, firsts, strict=False):
             stamped = replace(bundle, first=first, sent_at=self._now)
             put(self._db, (pipe.id, READY, -bundle.priority), stamped)
 
-    def _add_messages(self, pipe: PipeRow, messages: Sequence[Outgoing]) -> None:
+    def _add_messages(
+        self,
+        pipe: PipeRow,
+        messages: Sequence[Outgoing],
+        first: int | None = None,
+        debounced_since: float | None = None,
+    ) -> None:
         self._pipes.add_load(pipe, len(messages))
-        first = self._next_seq()
+        first = first or self._pipes.next_number(pipe)
         envelopes = [message.envelope for message in messages]
         for envelope in envelopes:
             envelope.sent_at = self._now
@@ -86,7 +123,8 @@ class Queues:
             (first, b"".join(packed), msgspec.json.encode(spans).decode()),
         )
         priority, *others = {envelope.priority for envelope in envelopes}
-        if not (pipe.ordered or others or any(map(attrgetter("delay"), messages))):
+        is_plain = not (pipe.ordered or pipe.fair or debounced_since or others)
+        if is_plain and not any(map(attrgetter("delay"), messages)):
             self._db.execute(
                 "INSERT INTO queue (pipe, state, place, seq, priority) "
                 f"SELECT ?1, {READY}, -?2, seq, ?2 FROM messages WHERE seq >= ?3",
@@ -96,83 +134,19 @@ class Queues:
         numbered = list(enumerate(messages, first))
         if pipe.ordered:
             self._index_keys(pipe, [(seq, message.envelope) for seq, message in numbered])
-        self._enqueue(pipe, [PutBack(Delivery(seq, m.envelope), m.delay) for seq, m in numbered])
+        entries = [PutBack(Delivery(seq, m.envelope), m.delay) for seq, m in numbered]
+        self._enqueue(pipe, entries, debounced_since=debounced_since)
 
-    def has_waiting(self, name: str) -> bool:
-        """Ready or delayed. Most claims of a small round find neither."""
-        query = f"SELECT 1 FROM queue WHERE pipe = ? AND state <= {DELAYED} LIMIT 1"
-        return bool(self._db.execute(query, (self._pipes[name].id,)).get)
-
-    def room_in_slots(self, name: str, lease: int, calls: int, call_size: int) -> int:
-        """How many more messages this lease may hold, if all together may make so many calls."""
-        used = self._db.execute(
-            "SELECT coalesce(sum(iif(place = ?2, n, (n + ?3 - 1) / ?3 * ?3)), 0) FROM "
-            f"(SELECT place, sum({self._count}) AS n FROM queue "
-            f"WHERE pipe = ?1 AND state = {IN_FLIGHT} GROUP BY place)",
-            (self._pipes[name].id, lease, call_size),
-        ).get
-        return max(0, calls * call_size - int(used))
-
-    def claim(self, name: str, lease: int, limit: int, *, is_runner: bool) -> Claimed:
-        pipe = self._pipes[name]
-        self._wake_due(pipe)
-        claimed = self._read_at_once(pipe, limit) or self._read_by_row(pipe, limit, is_runner)
-        if claimed:
-            last = claimed[-1]
-            priority = last.priority if isinstance(last, Bundle) else last.envelope.priority
-            taken = (
-                f"FROM queue WHERE pipe = :pipe AND state = {READY} AND (place, seq) <= (:p, :s)"
-            )
-            self._db.execute(
-                f"INSERT INTO queue SELECT pipe, {IN_FLIGHT}, :lease, seq, priority, attempts, "
-                f"strikes, alone, 0 {', count' * self._pipes.has_counts} {taken}; DELETE {taken}",
-                {"pipe": pipe.id, "lease": lease, "p": -priority, "s": ranges_of([last])[0][1]},
-            )
-        return claimed
-
-    def _read_at_once(self, pipe: PipeRow, limit: int) -> Claimed:
-        """The next ready messages, if all are small, single, untried and call no join."""
-        if self._db.execute(f"SELECT {self._count} {_NEXT_READY}", (pipe.id, 1)).get != 1:
-            return []
-        count, plain, seqs, packed = self._db.execute(
-            "SELECT count(*), count(plain), json_group_array(seq), "
-            "CAST(group_concat(plain, '') AS BLOB) FROM (SELECT seq, iif(attempts + strikes + "
-            f"alone + {self._count} = 1 AND length(envelope) <= ?3, envelope, NULL) AS plain "
-            f"{_NEXT_READY})",
-            (pipe.id, limit, CLAIM_BYTES // max(limit, 1000)),
-        ).get
-        envelopes = unpack_all(count, packed or b"") if plain == count else []
-        if any(map(attrgetter("original"), envelopes)):
-            return []
-        return list(map(Delivery, msgspec.json.decode(seqs), envelopes))
-
-    def _read_by_row(self, pipe: PipeRow, limit: int, is_runner: bool) -> Claimed:
-        claimed: Claimed = []
-        taken = size = 0
-        cursor = self._db.execute(f"SELECT {self._count}, {_ROW} {_NEXT_READY}", (pipe.id, limit))
-        for count, seq, packed, attempts, strikes, alone in cursor:
-            if is_runner and claimed and strikes != claimed[0].strikes:
-                break
-            if is_runner and strikes:
-                limit = min(limit, most_suspects(strikes))
-            claimed.append(item := self._item(count, seq, packed, attempts, strikes, alone))
-            taken += count
-            size += len(packed) + (0 if isinstance(item, Bundle) else item.parts_bytes())
-            if taken >= limit or size > CLAIM_BYTES:
-                break
-        cursor.close()
-        if taken > limit and isinstance(item, Bundle):
-            wanted = count - (taken - limit)
-            starts = range(wanted, count, limit if is_small_claim(limit, count) else count)
-            cut(self._db, (pipe.id, READY, -item.priority), seq, starts)
-            claimed[-1] = item.slice(0, wanted)
-        return claimed
-
-    def _item(
+    def item(
         self, count: int, seq: int, packed: bytes, attempts: int, strikes: int, alone: int
     ) -> Delivery | Bundle:
         if count > 1:
             return replace(unpack_bundle(packed), strikes=strikes)
+        return self.delivery(seq, packed, attempts, strikes, alone)
+
+    def delivery(
+        self, seq: int, packed: bytes, attempts: int, strikes: int, alone: int
+    ) -> Delivery:
         delivery = Delivery(seq, unpack(packed), attempts, strikes, alone == 1)
         if delivery.envelope.original is not None:
             self._groups.add_parts(delivery)
@@ -180,50 +154,70 @@ class Queues:
 
     def in_flight(self, name: str, lease: int) -> list[Delivery]:
         rows = self._db.execute(
-            f"SELECT {self._count}, {_ROW} FROM queue JOIN messages USING (seq) "
-            f"WHERE pipe = ? AND state = {IN_FLIGHT} AND place = ? ORDER BY priority DESC, seq",
+            f"SELECT {self._count}, {ROW} FROM queue JOIN messages USING (seq) "
+            f"WHERE pipe = ? AND state = {IN_FLIGHT} AND place = ?",
             (self._pipes[name].id, lease),
         )
-        return deliveries([self._item(*row) for row in rows])
+        return deliveries([self.item(*row) for row in rows])
 
-    def _wake_due(self, pipe: PipeRow) -> None:
+    def wake_due(self, pipe: PipeRow) -> None:
         # In bites, so that a million falling due at once hold the lock for no long time.
         delayed = f"pipe = ? AND state = {DELAYED}"
-        last = self._db.execute(
-            f"SELECT * FROM (SELECT place, seq FROM queue WHERE {delayed} AND place <= ? "
-            "ORDER BY place, seq LIMIT 10000) ORDER BY place DESC, seq DESC LIMIT 1",
+        retry_size = "iif(is_retry, (SELECT length(envelope) FROM messages WHERE seq = q.seq), 0)"
+        found = self._db.execute(
+            "SELECT json_group_array(json_array(place, seq, "
+            f"{f'{retry_size}, lane' if self._pipes.has_counts else '0, NULL'})) FROM (SELECT * "
+            f"FROM queue WHERE {delayed} AND place <= ? ORDER BY place, seq LIMIT 10000) AS q",
             (pipe.id, self._now_ms),
-        ).get
-        if last is not None:
-            self._db.execute(
-                f"UPDATE queue SET state = {READY}, place = -priority, due = 0 "
-                f"WHERE {delayed} AND (place, seq) <= (?, ?)",
-                (pipe.id, *last),
-            )
+        )
+        if not (due := msgspec.json.decode(found.get)):
+            return
+        del due[bisect(list(accumulate(size for _, _, size, _ in due)), RENUMBERED_BYTES) + 1 :]
+        if retries := [(place, seq) for place, seq, size, _ in due if size]:
+            self._arrive_anew(pipe, retries)
+        self._db.execute(
+            f"UPDATE queue SET state = {READY}, place = -priority, due = 0 "
+            f"WHERE {delayed} AND (place, seq) <= (?, ?)",
+            (pipe.id, *due[-1][:2]),
+        )
+        self._lanes.touch(pipe, (lane for *_, lane in due))
 
-    def next_due_in(self, name: str) -> float | None:
-        due = self._db.execute(
-            f"SELECT min(place) FROM queue WHERE pipe = ? AND state = {DELAYED}",
-            (self._pipes[name].id,),
-        ).get
-        return None if due is None else max(0.0, due / 1000 - self._now)
+    def _arrive_anew(self, pipe: PipeRow, retries: list[tuple[int, int]]) -> None:
+        """Make these delayed rows ready under new numbers. In `keyed` those are negative."""
+        values = {"pipe": pipe.id, "first": self._pipes.next_number(pipe), "rows": as_json(retries)}
+        self._db.execute(
+            "UPDATE messages SET seq = :first + key FROM json_each(:rows) WHERE seq = value ->> 1;"
+            f"UPDATE queue SET state = {READY}, place = -priority, due = 0, seq = :first + key "
+            f"FROM json_each(:rows) WHERE pipe = :pipe AND state = {DELAYED} "
+            "AND place = value ->> 0 AND seq = value ->> 1",
+            values,
+        )
+        if pipe.ordered:
+            rows = self._db.execute("SELECT * FROM messages WHERE seq >= :first", values)
+            self._db.executemany(
+                "UPDATE keyed SET seq = ?1 WHERE pipe = ?2 AND key = ?3 AND seq IN (?4, -?4)",
+                [
+                    (-new, pipe.id, unpack(packed).key, old)
+                    for (new, packed), (_, old) in zip(rows, retries, strict=True)
+                ],
+            )
 
     def finish(self, name: str, lease: int, done: Sequence[Delivery | Bundle]) -> None:
         pipe, ranges = self._pipes[name], ranges_of(done)
         self._pipes.add_load(pipe, sum(first - last - 1 for first, last in ranges))
         self._unqueue((pipe.id, IN_FLIGHT, lease), ranges)
         self._db.executemany("DELETE FROM messages WHERE seq BETWEEN ? AND ?", ranges)
-        if pipe.ordered:
+        if pipe.ordered or pipe.fair:
             self._release_keys(pipe, [(int(d.receipt), d.envelope) for d in deliveries(done)])
 
     def put_back(self, name: str, lease: int, returns: Sequence[PutBack]) -> None:
         pipe = self._pipes[name]
         self._unqueue((pipe.id, IN_FLIGHT, lease), _each(r.delivery for r in returns))
-        self._enqueue(pipe, returns)
+        self._enqueue(pipe, returns, are_retries=True)
 
     def return_bundles(self, name: str, lease: int, bundles: Sequence[Bundle]) -> None:
         pipe, ranges = self._pipes[name], ranges_of(bundles)
-        if pipe.ordered:
+        if pipe.ordered or pipe.fair:
             self.put_back(name, lease, list(map(PutBack, deliveries(bundles))))
             return
         isolate(self._db, (pipe.id, IN_FLIGHT, lease), ranges)
@@ -236,6 +230,7 @@ class Queues:
         pipe = self._pipes[name]
         self._pipes.add_load(pipe, -len(deaths))
         self._isolate((pipe.id, IN_FLIGHT, lease), _each(death.delivery for death in deaths))
+        self._lanes.touch(pipe, (lane_of(death.delivery.envelope.key) for death in deaths))
         for death in deaths:
             seq = death.delivery.receipt
             self._db.execute(
@@ -253,7 +248,7 @@ class Queues:
             pipe = self._pipes[name]
             held = f"WHERE pipe = {pipe.id} AND state = {IN_FLIGHT} AND place = {lease}"
             self._db.execute(f"UPDATE queue SET strikes = strikes + ? {held}", (strike,))
-            if not pipe.ordered:
+            if not (pipe.ordered or pipe.fair):
                 self._db.execute(f"UPDATE queue SET state = {READY}, place = -priority {held}")
             elif returning := self.in_flight(name, lease):
                 # One that was claimed before the pipe became ordered may have to wait its turn.
@@ -265,7 +260,7 @@ class Queues:
         self._forget(pipe, DEAD, dead)
         for _, seq, envelope in dead:
             self._lift_ttl(seq, envelope)
-            for later, packed in self._db.execute(_HELD_BEHIND, (pipe.id, envelope.key, seq)):
+            for later, packed in self._db.execute(_HELD_OF_KEY, (pipe.id, envelope.key)):
                 self._lift_ttl(later, unpack(packed))
         self._enqueue(pipe, [PutBack(Delivery(seq, envelope)) for _, seq, envelope in dead])
 
@@ -282,7 +277,7 @@ class Queues:
             self._pipes.add_load(pipe, -len(stored))
         self._forget(pipe, state, stored)
         self._db.executemany("DELETE FROM messages WHERE seq = ?", [(s.seq,) for s in stored])
-        if pipe.ordered:
+        if pipe.ordered or pipe.fair:
             self._release_keys(pipe, [(s.seq, s.envelope) for s in stored])
 
     def page(
@@ -332,16 +327,12 @@ class Queues:
             return
         pipe.ordered = ordered
         self._pipes.save(pipe)
+        self._lanes.touch_all(pipe)
         if not ordered:
-            self._db.execute(f"{_UNHOLD} AND pipe = ?2", (self._now_ms, pipe.id))
+            self._db.execute(f"{_UNHOLD} AND pipe = ?", (pipe.id,))
             self._db.execute("DELETE FROM keyed WHERE pipe = ?", (pipe.id,))
             return
-        bundles = self._db.execute(
-            f"SELECT state, place, seq, {self._count} AS n FROM queue WHERE pipe = ? AND n > 1",
-            (pipe.id,),
-        )
-        for state, place, seq, count in list(bundles):
-            cut(self._db, (pipe.id, state, place), seq, range(1, count))
+        self._cut_bundles(pipe)
         rows = self._db.execute(
             "SELECT seq, envelope FROM queue JOIN messages USING (seq) WHERE pipe = ?", (pipe.id,)
         )
@@ -354,7 +345,41 @@ class Queues:
             (pipe.id,),
         )
 
-    def _enqueue(self, pipe: PipeRow, entries: Iterable[PutBack]) -> None:
+    def set_fair(self, name: str, fair: bool) -> None:
+        pipe = self._pipes[name]
+        if pipe.fair == fair:
+            return
+        if not self._pipes.has_counts:
+            raise too_old_to("have fair pipes")
+        pipe.fair = fair
+        self._pipes.save_fairness(pipe)
+        if fair:
+            self._cut_bundles(pipe)
+        self._db.create_scalar_function("lane_of", _lane_of_packed, 1)
+        self._db.execute(
+            "DELETE FROM lanes WHERE pipe = :pipe; UPDATE queue SET lane = (SELECT "
+            "lane_of(envelope) FROM messages WHERE :fair AND seq = queue.seq) WHERE pipe = :pipe",
+            {"pipe": pipe.id, "fair": fair},
+        )
+        self._lanes.touch_all(pipe)
+
+    def _cut_bundles(self, pipe: PipeRow) -> None:
+        bundles = self._db.execute(
+            f"SELECT state, place, seq, {self._count} AS n FROM queue WHERE pipe = ? AND n > 1",
+            (pipe.id,),
+        )
+        for state, place, seq, count in list(bundles):
+            cut(self._db, (pipe.id, state, place), seq, range(1, count))
+
+    def _enqueue(
+        self,
+        pipe: PipeRow,
+        entries: Sequence[PutBack],
+        *,
+        are_retries: bool = False,
+        debounced_since: float | None = None,
+    ) -> None:
+        columns = _COLUMNS if self._pipes.has_counts else _COLUMNS[:_FORMAT_1_COLUMNS]
         rows = []
         for entry in entries:
             message, envelope = entry.delivery, entry.delivery.envelope
@@ -365,12 +390,17 @@ class Queues:
             else:
                 state, place = (DELAYED, due) if due else (READY, -envelope.priority)
             marks = (message.attempts, message.strikes, message.alone)
-            rows.append((pipe.id, state, place, message.receipt, envelope.priority, *marks, due))
+            row = (
+                *(pipe.id, state, place, message.receipt, envelope.priority, *marks, due),
+                *(lane_of(envelope.key) if pipe.fair else None, are_retries),
+                *(debounced_since and envelope.key, debounced_since),
+            )
+            rows.append(row[: len(columns)])
         self._db.executemany(
-            "INSERT INTO queue (pipe, state, place, seq, priority, attempts, strikes, alone, due) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            f"INSERT INTO queue ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})",
             rows,
         )
+        self._lanes.touch(pipe, (lane_of(entry.delivery.envelope.key) for entry in entries))
 
     def _isolate(self, place: Place, ranges: Sequence[Range]) -> None:
         if self._pipes.has_counts:
@@ -394,33 +424,39 @@ class Queues:
 
     def _oldest(self, pipe: PipeRow, key: str) -> int | None:
         oldest: int | None = self._db.execute(
-            "SELECT min(seq) FROM keyed WHERE pipe = ? AND key = ?", (pipe.id, key)
+            "SELECT abs(min(seq)) FROM keyed WHERE pipe = ? AND key = ?", (pipe.id, key)
         ).get
         return oldest
 
     def _release_keys(self, pipe: PipeRow, gone: Sequence[tuple[int, Envelope]]) -> None:
+        self._lanes.touch(pipe, (lane_of(envelope.key) for _, envelope in gone))
+        if not pipe.ordered:
+            return
         keyed = [(pipe.id, e.key, seq) for seq, e in gone if e.key is not None]
-        self._db.executemany("DELETE FROM keyed WHERE pipe = ? AND key = ? AND seq = ?", keyed)
         self._db.executemany(
-            f"{_UNHOLD} AND pipe = ?2 AND place = 0 "
-            "AND seq = (SELECT min(seq) FROM keyed WHERE pipe = ?2 AND key = ?3)",
-            [(self._now_ms, pipe.id, key) for key in {key for _, key, _ in keyed}],
+            "DELETE FROM keyed WHERE pipe = ?1 AND key = ?2 AND seq IN (?3, -?3)", keyed
+        )
+        self._db.executemany(
+            f"{_UNHOLD} AND pipe = ?1 AND place = 0 "
+            "AND seq = (SELECT min(seq) FROM keyed WHERE pipe = ?1 AND key = ?2)",
+            [(pipe.id, key) for key in {key for _, key, _ in keyed}],
         )
 
 
-_ROW = "seq, envelope, attempts, strikes, alone"
-_RANGE = "pipe = ? AND state = ? AND place = ? AND seq BETWEEN ? AND ?"
-_NEXT_READY = (
-    f"FROM queue JOIN messages USING (seq) WHERE pipe = ?1 AND state = {READY} "
-    "ORDER BY place, seq LIMIT ?2"
+_COLUMNS = (
+    *("pipe", "state", "place", "seq", "priority", "attempts", "strikes", "alone", "due"),
+    *("lane", "is_retry", "debounced", "debounced_since"),
 )
-_HELD_BEHIND = (
+_FORMAT_1_COLUMNS = _COLUMNS.index("lane")
+ROW = "seq, envelope, attempts, strikes, alone"
+_RANGE = "pipe = ? AND state = ? AND place = ? AND seq BETWEEN ? AND ?"
+_HELD_OF_KEY = (
     "SELECT seq, envelope FROM keyed CROSS JOIN queue USING (pipe, seq) JOIN messages USING (seq) "
-    f"WHERE pipe = ? AND key = ? AND seq > ? AND state = {HELD} AND place = 0"
+    f"WHERE pipe = ? AND key = ? AND state = {HELD} AND place = 0"
 )
 _UNHOLD = (
-    f"UPDATE queue SET state = iif(due > ?1, {DELAYED}, {READY}), "
-    f"place = iif(due > ?1, due, -priority) WHERE state = {HELD}"
+    f"UPDATE queue SET state = iif(due, {DELAYED}, {READY}), "
+    f"place = iif(due, due, -priority) WHERE state = {HELD}"
 )
 _DEPTH = "SELECT " + ", ".join(
     "(SELECT coalesce(sum(n), 0) FROM "
@@ -434,6 +470,10 @@ _DEPTH = "SELECT " + ", ".join(
         f"state = {DEAD}",
     )
 )
+
+
+def _lane_of_packed(*packed: Any) -> str:
+    return lane_of(unpack(*packed).key)
 
 
 def _each(settled: Iterable[Delivery]) -> list[Range]:

@@ -18,6 +18,8 @@ class State(IntEnum):
     DEAD = 4  # 0
 
 
+READY, DELAYED, HELD, IN_FLIGHT, DEAD = map(int, State)
+
 MIGRATIONS = [
     """
     CREATE TABLE pipes (
@@ -102,6 +104,26 @@ MIGRATIONS = [
     ALTER TABLE pipes RENAME TO pipe_state;
     ALTER TABLE pipe_state ADD load INTEGER NOT NULL DEFAULT 0;  -- its messages that are not dead
     ALTER TABLE queue ADD count INTEGER NOT NULL DEFAULT 1;  -- over 1 for a bundle
+    ALTER TABLE queue ADD is_retry INTEGER NOT NULL DEFAULT 0;  -- its delay follows a claim
+    ALTER TABLE queue ADD debounced TEXT;  -- its key, for as long as it may be replaced
+    ALTER TABLE queue ADD debounced_since REAL;
+    CREATE INDEX queue_debounced ON queue (pipe, debounced) WHERE debounced NOT NULL;
+    -- Fair pipes. See lanes.py.
+    ALTER TABLE pipe_state ADD fair INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE pipe_state ADD last_turn INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE queue ADD lane TEXT;
+    CREATE INDEX queue_by_lane ON queue (pipe, lane, state, place, seq) WHERE lane NOT NULL;
+    CREATE TABLE lanes (
+        pipe INTEGER NOT NULL,
+        name TEXT NOT NULL,
+        state INTEGER NOT NULL,
+        place REAL NOT NULL,
+        turn INTEGER NOT NULL DEFAULT 0,
+        most INTEGER,  -- the limit for each key at that turn
+        spent_until REAL NOT NULL DEFAULT 0,
+        PRIMARY KEY (pipe, name)
+    ) WITHOUT ROWID;
+    CREATE INDEX lanes_in_line ON lanes (pipe, state, place);
     ALTER TABLE parts ADD count INTEGER NOT NULL DEFAULT 1;
     ALTER TABLE records RENAME TO named_values;
     ALTER TABLE named_values ADD count INTEGER NOT NULL DEFAULT 0;

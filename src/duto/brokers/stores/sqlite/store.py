@@ -11,16 +11,8 @@ from duto.brokers import DEFAULT_URL, SQLITE_PREFIX
 from duto.brokers.interface import FORMAT
 from duto.brokers.stores.paging import Cursor, PagedStore, State
 from duto.brokers.stores.sqlite.database import Database
-from duto.brokers.stores.sqlite.queue import (
-    DEAD,
-    DELAYED,
-    EVERYTHING,
-    HELD,
-    PAGE,
-    READY,
-    within_size,
-)
-from duto.brokers.stores.sqlite.schema import migrate
+from duto.brokers.stores.sqlite.queue import EVERYTHING, PAGE, within_size
+from duto.brokers.stores.sqlite.schema import DEAD, DELAYED, HELD, READY, migrate
 from duto.brokers.stores.sqlite.transaction import Transaction
 from duto.errors import UsageError
 from duto.model.envelope import MIB, Outgoing
@@ -62,7 +54,9 @@ class SqliteStore(PagedStore):
     @contextmanager
     def _transaction(self, *, write: bool, sync: bool = True) -> Iterator[Transaction]:
         with self._database.transaction(write=write, sync=sync) as (db, format):
-            yield Transaction(db, self._clock(), format)
+            tx = Transaction(db, self._clock(), format)
+            yield tx
+            tx.lanes.line_up()
 
     def format(self) -> int:
         with self._transaction(write=False) as tx:
@@ -146,6 +140,10 @@ class SqliteStore(PagedStore):
     def set_ordered(self, pipe: str, ordered: bool) -> None:
         with self._transaction(write=True) as tx:
             tx.queues.set_ordered(pipe, ordered)
+
+    def set_fair(self, pipe: str, fair: bool) -> None:
+        with self._transaction(write=True) as tx:
+            tx.queues.set_fair(pipe, fair)
 
     def open_groups(self, pipe: str, limit: int) -> OpenGroups:
         with self._transaction(write=False) as tx:

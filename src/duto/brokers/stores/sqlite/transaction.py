@@ -12,19 +12,20 @@ import msgspec
 
 from duto.brokers.interface import (
     DEDUPE_SECONDS,
-    RATE_BURST_SECONDS,
     RECEIPT_SECONDS,
     RESEND_SECONDS,
 )
 from duto.brokers.stores.sqlite.bookkeeping import Seen, Values, append_entry
+from duto.brokers.stores.sqlite.claims import Claims
 from duto.brokers.stores.sqlite.groups import Groups
 from duto.brokers.stores.sqlite.jobs import Jobs
+from duto.brokers.stores.sqlite.lanes import Lanes
 from duto.brokers.stores.sqlite.leases import Leases
 from duto.brokers.stores.sqlite.pipes import Pipes
 from duto.brokers.stores.sqlite.queue import Queues, Stored
-from duto.model.bundle import Bundle, bundled, count_of
+from duto.model.bundle import Bundle, bundled
 from duto.model.envelope import Outgoing
-from duto.model.records import Claim, ForwardedHop, Reply, Round, Settlement, deliveries
+from duto.model.records import ForwardedHop, Reply, Round, Settlement, deliveries
 
 
 class Transaction:
@@ -36,7 +37,9 @@ class Transaction:
         self.values = Values(db, now, format)
         self.jobs = Jobs(db, now, format)
         self.groups = Groups(db, now, self.pipes.count_column, self.jobs)
-        self.queues = Queues(db, now, self.pipes, self.groups)
+        self.lanes = Lanes(db, now, self.pipes)
+        self.queues = Queues(db, now, self.pipes, self.groups, self.lanes)
+        self._claims = Claims(db, now, self.pipes, self.queues, self.lanes)
         self.leases = Leases(db, now, self.queues)
         self._seen = Seen(db, now)
 
@@ -72,7 +75,7 @@ class Transaction:
         self._finish_adding()
         reply = Reply(now=self.now)
         for claim in round.claims:
-            self._claim(claim, lease, reply, is_runner=round.lease.is_runner)
+            self._claims.take(claim, lease, reply, is_runner=round.lease.is_runner)
         for pipe, tally in round.tallies.items():
             self.pipes.add_tally(self.pipes[pipe], tally)
         for entry in round.entries:
@@ -92,14 +95,20 @@ class Transaction:
         """The ids of the leading messages that fit, or of those that they repeat."""
         ids = []
         queued: list[Outgoing] = []
+        debounced: set[str | None] = set()
         for message in messages:
-            first = self._first_id(message)
-            if first is None and len(queued) >= room:
+            first, key = self._first_id(message), message.envelope.key
+            is_new = first is None
+            if message.debounce and room < math.inf:
+                is_new = not (key in debounced or self.queues.debounced(message.pipe, key))
+                debounced.add(key)
+            if is_new and room <= 0:
                 break
             ids.append(first or message.envelope.id)
             message.envelope.sent_at = self.now
             if self._is_queued(message):
                 queued.append(message)
+                room -= is_new
         self._enqueue(bundled(queued) if self.pipes.has_counts else queued)
         return ids
 
@@ -148,26 +157,3 @@ class Transaction:
         if settlement.dead:
             self.queues.bury(pipe, lease, settlement.dead)
             self.jobs.note_deaths(pipe, settlement.dead)
-
-    def _claim(self, claim: Claim, lease: int, reply: Reply, *, is_runner: bool) -> None:
-        limit, pipe = claim.limit, self.pipes[claim.pipe]
-        if claim.rate is None and not self.queues.has_waiting(claim.pipe):
-            return
-        if claim.calls is not None:
-            room = self.queues.room_in_slots(claim.pipe, lease, claim.calls, claim.call_size)
-            limit = min(limit, room)
-        wanted = limit
-        # Unused allowance is kept for a moment only, so a late round loses none of it.
-        spent_until = max(pipe.rate_spent_until, self.now - RATE_BURST_SECONDS)
-        if claim.rate is not None:
-            limit = min(limit, max(0, math.floor((self.now - spent_until) * claim.rate) + 1))
-        claimed = self.queues.claim(claim.pipe, lease, limit, is_runner=is_runner)
-        if count := count_of(claimed):
-            reply.claimed[claim.pipe] = claimed
-            if claim.rate is not None:
-                spent_until = pipe.rate_spent_until = spent_until + count / claim.rate
-                self.pipes.save(pipe)
-        if count == limit < wanted:
-            reply.ready_in[claim.pipe] = max(0.0, spent_until - self.now)
-        elif count < limit and (due := self.queues.next_due_in(claim.pipe)) is not None:
-            reply.ready_in[claim.pipe] = due

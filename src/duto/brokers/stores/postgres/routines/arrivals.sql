@@ -1,6 +1,6 @@
 -- Sends inside a caller's transaction, which may stay open for long and at any isolation level.
 -- It only inserts rows, so that no runner ever waits for it. What depends on other messages, a
--- turn or a dedupe key, is decided by whoever next reads the pipe after the commit.
+-- turn, a lane, a dedupe key or a replacement, is decided by whoever next reads the pipe.
 
 -- Returns an outcome like that of `add`, or null if this is not the store that the caller means.
 -- It is given bundles only if no message has a key or a dedupe key.
@@ -18,14 +18,14 @@ BEGIN
     -- Callers with the same dedupe key wait for each other here, as on any unique index.
     INSERT INTO messages (
         pipe, state, place, rank, due, sent_at, has_turn, id, key, dedupe, arriving_as,
-        groups, quantity, sizes, envelope)
+        cost, debounce, groups, quantity, sizes, envelope)
     SELECT
         pipe,
         CASE WHEN is_plain THEN waiting_state(NULL, due) ELSE 'arriving' END,
         CASE WHEN is_plain THEN waiting_place(NULL, due, rank) ELSE 0 END,
         rank, due, _now, CASE WHEN key IS NOT NULL THEN false END,
         id, key, dedupe, pipe || ' ' || dedupe,
-        groups, quantity_of(sizes), sizes, substr(_bodies, start, size)
+        cost, debounce, groups, quantity_of(sizes), sizes, substr(_bodies, start, size)
     FROM unnest(_additions) WITH ORDINALITY, LATERAL (
         SELECT due_after(delay, _now) AS due, key IS NULL AND dedupe IS NULL AS is_plain
     ) AS derived
@@ -57,10 +57,12 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _rows tid[];
     _keys text[];
+    _debounced text[];
     _entries seen[];
 BEGIN
-    SELECT array_agg(ctid), array_agg(key) INTO _rows, _keys FROM (
-        SELECT ctid, key FROM messages WHERE pipe = _pipe AND state = 'arriving'
+    SELECT array_agg(ctid), array_agg(key), array_agg(key) FILTER (WHERE debounce IS NOT NULL)
+    INTO _rows, _keys, _debounced FROM (
+        SELECT ctid, key, debounce FROM messages WHERE pipe = _pipe AND state = 'arriving'
         ORDER BY place, seq LIMIT 5000
     ) AS oldest;
     WITH repeated AS (
@@ -80,6 +82,7 @@ BEGIN
     SELECT array_agg((sent_at + {dedupe_seconds}, _pipe, dedupe, id)::seen) INTO _entries
     FROM admitted WHERE dedupe IS NOT NULL;
     PERFORM remember(_entries, _now);
+    PERFORM keep_latest(_pipe, key, _now) FROM (SELECT DISTINCT unnest(_debounced)) AS keys (key);
     PERFORM give_turns(_pipe, _keys) WHERE _is_ordered;
 END $$;
 
@@ -87,8 +90,8 @@ END $$;
 CREATE FUNCTION lock_and_admit(_pipes text[]) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _arriving text[] := with_arrivals(_pipes);
-    _ordered text[] := CASE WHEN _arriving <> '{}' THEN lock_pipes('{}', _arriving) END;
+    _modes modes := CASE WHEN _arriving <> '{}' THEN lock_pipes('{}', _arriving) END;
 BEGIN
-    PERFORM admit(pipe, pipe = ANY (_ordered), clock()) FROM unnest(_arriving) AS pipe;
+    PERFORM admit(pipe, pipe = ANY (_modes.ordered), clock()) FROM unnest(_arriving) AS pipe;
     RETURN FOUND;
 END $$;

@@ -58,12 +58,12 @@ BEGIN
     _packed := _row.envelope || '';  -- Read once, and not for each piece.
     WITH added AS (
         INSERT INTO messages (
-            pipe, state, place, rank, sent_at, claimed_in, strikes, groups,
+            pipe, state, place, rank, sent_at, claimed_in, strikes, groups, lane,
             seq, id, key, quantity, sizes, keys, envelope)
-        OVERRIDING SYSTEM VALUE SELECT
+        SELECT
             _row.pipe, _row.state, _row.place, _row.rank, _row.sent_at, _row.claimed_in,
-            _row.strikes, _row.groups, _row.seq + skipped, id, key, quantity_of(sizes), sizes, keys,
-            substr(_packed, start, size)
+            _row.strikes, _row.groups, _row.lane,
+            _row.seq + skipped, id, key, quantity_of(sizes), sizes, keys, substr(_packed, start, size)
         FROM pieces(as_addition(_row), _packed, _starts) RETURNING ctid
     )
     SELECT array_agg(ctid) INTO _rows FROM added;

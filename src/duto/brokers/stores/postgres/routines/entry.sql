@@ -53,6 +53,7 @@ BEGIN
         FROM jsonb_each(_request);
     WHEN 'set_ordered' THEN
         PERFORM set_ordered(_request ->> 'pipe', (_request -> 'ordered')::boolean);
+    WHEN 'set_fair' THEN PERFORM set_fair(_request ->> 'pipe', (_request -> 'fair')::boolean);
     WHEN 'depths' THEN
         PERFORM lock_and_admit(texts(_request -> 'pipes'));
         reply := depths(_request -> 'limits');

@@ -43,7 +43,7 @@ BEGIN
 END $$;
 
 -- Queues the waiting message of each of these groups that counts no member.
-CREATE FUNCTION complete(_groups text[], _ordered text[], _now float8) RETURNS void
+CREATE FUNCTION complete(_groups text[], _modes modes, _now float8) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _join record;
@@ -51,18 +51,24 @@ BEGIN
     FOR _join IN
         WITH closed AS (
             DELETE FROM groups WHERE id = ANY (_groups) AND pending = 0
-            RETURNING *, CASE WHEN key IS NOT NULL AND pipe = ANY (_ordered) THEN false END AS turn
+            RETURNING *,
+                CASE WHEN key IS NOT NULL AND pipe = ANY (_modes.ordered) THEN false END AS turn,
+                CASE WHEN pipe = ANY (_modes.fair) THEN lane_of(key) END AS lane
         ), queued AS (
-            INSERT INTO messages
-                (pipe, state, place, rank, sent_at, calls_join, has_turn, id, key, groups, envelope)
+            INSERT INTO messages (
+                pipe, state, place, rank, sent_at, calls_join,
+                has_turn, lane, id, key, groups, envelope)
             SELECT
                 pipe, waiting_state(turn, NULL), waiting_place(turn, NULL, rank), rank, _now, true,
-                turn, id, key, groups, envelope
-            FROM closed ORDER BY number RETURNING pipe, key, has_turn
+                turn, lane, id, key, groups, envelope
+            FROM closed ORDER BY number RETURNING pipe, key, has_turn, lane
         )
-        SELECT pipe, array_agg(key) FILTER (WHERE NOT has_turn) AS keys FROM queued GROUP BY pipe
+        SELECT pipe, array_agg(key) FILTER (WHERE NOT has_turn) AS keys,
+            array_agg(lane) FILTER (WHERE lane IS NOT NULL) AS lanes
+        FROM queued GROUP BY pipe
     LOOP
         PERFORM give_turns(_join.pipe, _join.keys), announce(ARRAY[_join.pipe]);
+        PERFORM line_up(_join.pipe, _join.lanes, _now);
     END LOOP;
 END $$;
 

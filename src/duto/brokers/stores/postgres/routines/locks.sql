@@ -4,7 +4,7 @@
 -- 2. The rows of pipes that it creates, by name.
 -- 3. The locks of all the pipes that it touches, at once. Commits that only add, claim and settle
 --    plain messages share a pipe's lock. One that decides by what else is there holds it alone:
---    for turns, dedupe keys, a rate, a limit, or the groups that the pipe's join waits for.
+--    for turns, dedupe keys, debouncing, a rate, a limit, or the groups that its join waits for.
 -- 4. The rows of jobs, by id.
 -- 5. The rows of pipes whose totals it adds to, in jsonb's order of keys; then journals, by name;
 --    then named values.
@@ -21,14 +21,14 @@ BEGIN
     FROM unnest(_shared || _exclusive) AS name ORDER BY hashtext(name), name <> ALL (_exclusive);
 END $$;
 
--- Creates and locks the pipes. Returns those that are ordered, which cannot change meanwhile.
-CREATE FUNCTION lock_pipes(_pipes text[], _exclusive text[]) RETURNS text[] LANGUAGE plpgsql AS $$
+-- Creates and locks the pipes. Returns those that are ordered or fair, which cannot change meanwhile.
+CREATE FUNCTION lock_pipes(_pipes text[], _exclusive text[]) RETURNS modes LANGUAGE plpgsql AS $$
 DECLARE
     _names text[] := _pipes || _exclusive;
-    _ordered text[];
+    _modes modes;
     _known text[];
 BEGIN
-    SELECT array_agg(name), _exclusive || array_agg(name) FILTER (WHERE ordered)
+    SELECT array_agg(name), _exclusive || array_agg(name) FILTER (WHERE ordered OR fair)
     INTO _known, _exclusive FROM pipes WHERE name = ANY (_names);
     IF NOT _pipes <@ coalesce(_known, '{}') THEN
         INSERT INTO pipes (name)
@@ -40,9 +40,12 @@ BEGIN
         WHERE (SELECT true FROM loads WHERE pipe = name OFFSET 16 LIMIT 1);
     END IF;
     PERFORM take_locks(_pipes, _exclusive);
-    _ordered := ARRAY(SELECT name FROM pipes WHERE name = ANY (_names) AND ordered);
-    IF NOT _ordered <@ _exclusive THEN
-        RAISE serialization_failure USING MESSAGE = 'a pipe became ordered meanwhile';
+    SELECT
+        coalesce(array_agg(name) FILTER (WHERE ordered), '{}'),
+        coalesce(array_agg(name) FILTER (WHERE fair), '{}')
+    INTO _modes FROM pipes WHERE name = ANY (_names) AND (ordered OR fair);
+    IF NOT _modes.ordered || _modes.fair <@ _exclusive THEN
+        RAISE serialization_failure USING MESSAGE = 'a pipe became ordered or fair meanwhile';
     END IF;
-    RETURN _ordered;
+    RETURN _modes;
 END $$;

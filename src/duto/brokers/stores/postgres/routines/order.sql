@@ -36,8 +36,8 @@ BEGIN
         RAISE INFO 'still cutting';
     END LOOP;
     FOR _batch IN
-        SELECT array_agg(ctid) AS rows, array_agg(key) AS keys FROM (
-            SELECT ctid, key, row_number() OVER (ORDER BY seq) / 10000 AS batch FROM messages
+        SELECT array_agg(ctid) AS rows, array_agg(key) AS keys, array_agg(lane) AS lanes FROM (
+            SELECT ctid, key, lane, row_number() OVER (ORDER BY seq) / 10000 AS batch FROM messages
             WHERE pipe = _pipe AND key IS NOT NULL AND state <> 'arriving'
         ) AS keyed GROUP BY batch ORDER BY batch
     LOOP
@@ -49,6 +49,7 @@ BEGIN
                 ELSE waiting_place(_has_turn, due, rank) END
         WHERE ctid = ANY (_batch.rows);
         PERFORM give_turns(_pipe, _batch.keys) WHERE _ordered;
+        PERFORM line_up(_pipe, _batch.lanes, clock());
         -- The client gives up on a silent server.
         RAISE INFO 'still ordering';
     END LOOP;

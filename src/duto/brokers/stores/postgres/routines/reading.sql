@@ -1,5 +1,9 @@
 -- Looking at messages.
 
+-- Sorts the messages of a claim, before their numbers do.
+CREATE FUNCTION claimed_as(_state state, _dealt integer, _rank smallint) RETURNS integer
+LANGUAGE sql IMMUTABLE RETURN CASE _state WHEN 'in_flight' THEN coalesce(_dealt, _rank) END;
+
 -- Facts about the messages, and their envelopes end to end, a join's parts after its own.
 -- By column, with marks only for those that have any, as JSON by row is slow to build.
 CREATE FUNCTION describe(_rows tid[], OUT facts json, OUT envelopes bytea)
@@ -24,7 +28,7 @@ BEGIN
                     SELECT sent_at FROM parts WHERE group_id = id ORDER BY path, number) END
             ) END AS marks
         FROM messages, LATERAL (SELECT calls_join AND state = 'in_flight') AS derived (has_parts)
-        WHERE ctid = ANY (_rows) ORDER BY place, CASE state WHEN 'in_flight' THEN rank END, seq
+        WHERE ctid = ANY (_rows) ORDER BY place, claimed_as(state, dealt, rank), seq
     ) AS described;
     IF _has_parts THEN
         SELECT string_agg(framed(sizes, envelope), '') INTO envelopes FROM (
@@ -34,8 +38,7 @@ BEGIN
                 WHERE group_id = id AND calls_join AND state = 'in_flight'
             ) AS piece (path, number, sizes, envelope)
             WHERE ctid = ANY (_rows)
-            ORDER BY
-                place, CASE state WHEN 'in_flight' THEN rank END, seq, path NULLS FIRST, number
+            ORDER BY place, claimed_as(state, dealt, rank), seq, path NULLS FIRST, number
         ) AS pieces;
     END IF;
 END $$;

@@ -41,6 +41,7 @@ DECLARE
     _rows tid[];
     _next jsonb;
     _count bigint;
+    _lanes text[];
     _message record;
 BEGIN
     PERFORM take_locks('{}', pipes_with_groups() || _pipe);
@@ -52,17 +53,18 @@ BEGIN
     WHERE ctid = ANY (_rows) AND (_ids IS NULL OR quantity = 1 AND _ids ? id OR EXISTS (
         SELECT FROM unnest(CASE WHEN _revive THEN groups ELSE groups[1:1] END) AS job
         WHERE is_job(job) AND _ids ? job));
+    _lanes := lanes_of(_rows);
     IF _request ->> 'state' = 'dead' THEN
         DELETE FROM job_deaths
         WHERE seq = ANY (ARRAY(SELECT seq FROM messages WHERE ctid = ANY (_rows)));
     END IF;
     IF _revive THEN
         FOR _message IN
-            SELECT key, seq FROM messages WHERE ctid = ANY (_rows) AND has_turn IS NOT NULL
+            SELECT DISTINCT key FROM messages WHERE ctid = ANY (_rows) AND has_turn IS NOT NULL
         LOOP
             -- The state is compared as text, which leaves only the key's index to use.
             UPDATE messages SET revived = true
-            WHERE pipe = _pipe AND key = _message.key AND has_turn = false AND seq > _message.seq
+            WHERE pipe = _pipe AND key = _message.key AND has_turn = false
                 AND state::text = 'held' AND NOT revived;
         END LOOP;
         UPDATE messages SET
@@ -77,6 +79,7 @@ BEGIN
         END LOOP;
         PERFORM remove(_pipe, _rows, false);
     END IF;
+    PERFORM line_up(_pipe, _lanes, clock()) WHERE _lanes <> '{}';
     PERFORM announce(ARRAY[_pipe]) WHERE _rows <> '{}';
     RETURN jsonb_build_object('count', _count, 'next', _next);
 END $$;

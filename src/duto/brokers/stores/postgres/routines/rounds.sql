@@ -13,13 +13,22 @@ CREATE FUNCTION close_lease(_number bigint, _is_late boolean) RETURNS void LANGU
 DECLARE
     _pipes text[] := pipes_held_by(ARRAY[_number]);
     _strike integer;
+    _returned record;
 BEGIN
     DELETE FROM leases WHERE number = _number
     RETURNING (is_runner AND _is_late)::integer INTO _strike;
-    UPDATE messages SET
-        state = waiting_state(has_turn, NULL), place = waiting_place(has_turn, NULL, rank),
-        strikes = strikes + _strike
-    WHERE pipe = ANY (_pipes) AND state = 'in_flight' AND place = _number;
+    FOR _returned IN
+        WITH returned AS (
+            UPDATE messages SET
+                state = waiting_state(has_turn, NULL), place = waiting_place(has_turn, NULL, rank),
+                strikes = strikes + _strike
+            WHERE pipe = ANY (_pipes) AND state = 'in_flight' AND place = _number
+            RETURNING pipe, lane
+        )
+        SELECT pipe, array_agg(lane) AS lanes FROM returned WHERE lane <> '' GROUP BY pipe
+    LOOP
+        PERFORM line_up(_returned.pipe, _returned.lanes, clock());
+    END LOOP;
     PERFORM announce(_pipes);
 END $$;
 
@@ -32,7 +41,7 @@ DECLARE
     _arriving text[] := with_arrivals(texts(jsonb_path_query_array(_request, '$.claims[*].pipe')));
     _exclusive text[] := texts(_request -> 'exclusive') || _arriving;
     _expired bigint[] := '{}';
-    _ordered text[];
+    _modes modes;
     _now float8;
     _number bigint;
     _pipe text;
@@ -51,7 +60,7 @@ BEGIN
     IF NOT _lease.is_runner AND _groups <> '{}' THEN
         _exclusive := _exclusive || pipes_with_groups();
     END IF;
-    _ordered := lock_pipes(_pipes, _exclusive);
+    _modes := lock_pipes(_pipes, _exclusive);
     _now := clock();
 
     IF _request -> 'jobs' <> '{}' THEN
@@ -61,16 +70,17 @@ BEGIN
         PERFORM close_lease(_number, true);
     END LOOP;
     IF _request -> 'quantity' <> '0' THEN
-        PERFORM add(_request, _bodies, NULL, _ordered, _now);
+        PERFORM add(_request, _bodies, NULL, _modes, _now);
     END IF;
     FOREACH _pipe IN ARRAY keys_of(_request -> 'settled') LOOP
-        PERFORM settle(_pipe, _request -> 'settled' -> _pipe, _lease, _now);
+        PERFORM settle(
+            _pipe, _request -> 'settled' -> _pipe, _pipe = ANY (_modes.fair), _lease, _now);
     END LOOP;
     IF _groups <> '{}' THEN
-        PERFORM complete(_groups, _ordered, _now);
+        PERFORM complete(_groups, _modes, _now);
     END IF;
     FOREACH _pipe IN ARRAY _arriving LOOP
-        PERFORM admit(_pipe, _pipe = ANY (_ordered), _now);
+        PERFORM admit(_pipe, _pipe = ANY (_modes.ordered), _now);
     END LOOP;
     row_ids := '{}';
     ready_in := '{}';
@@ -85,7 +95,7 @@ BEGIN
     LOOP
         _claim := claim(
             _probe.asked, _probe.has_ready, _probe.next_due, _probe.pipe = ANY (_arriving),
-            _lease, _now);
+            _probe.pipe = ANY (_modes.fair), _lease, _now);
         row_ids := row_ids || _claim.row_ids;
         ready_in := ready_in || jsonb_strip_nulls(jsonb_build_object(_probe.pipe, _claim.ready_in));
     END LOOP;

@@ -28,6 +28,7 @@ BEGIN
 END $$;
 
 -- Takes the leading messages that fit in `_room`, and leaves out the duplicates among them.
+-- A debounced message that replaces one needs no room.
 -- `firsts` maps the position of each duplicate to the id of the first with its key.
 CREATE FUNCTION screen(
     _additions addition[], _bodies bytea, _room bigint, _now float8,
@@ -39,12 +40,17 @@ BEGIN
         CASE WHEN (addition).dedupe IS NOT NULL THEN coalesce(
             first_with((addition).pipe, (addition).dedupe, _now),
             CASE WHEN row_number() OVER twins > 1 THEN first_value((addition).id) OVER twins END
-        ) END AS first
+        ) END AS first,
+        CASE WHEN (addition).debounce IS NULL THEN false
+            ELSE row_number() OVER chain > 1 OR debounced((addition).pipe, (addition).key) <> '{}'
+        END AS replaces
         FROM (SELECT unnest(_additions), generate_subscripts(_additions, 1)) AS given (addition, n)
-        WINDOW twins AS (PARTITION BY (addition).pipe, (addition).dedupe ORDER BY n)
+        WINDOW twins AS (PARTITION BY (addition).pipe, (addition).dedupe ORDER BY n),
+            chain AS (PARTITION BY (addition).key, (addition).debounce IS NULL ORDER BY n)
     ), counted AS (
         SELECT *, sum(quantity) OVER so_far - 1 AS position, greatest(
-            0, sum(quantity) FILTER (WHERE first IS NULL) OVER so_far - _room) AS excess
+            0, sum(quantity) FILTER (WHERE first IS NULL AND NOT replaces) OVER so_far - _room
+        ) AS excess
         FROM judged WINDOW so_far AS (ORDER BY n)
     )
     SELECT

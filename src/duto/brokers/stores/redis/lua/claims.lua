@@ -27,33 +27,49 @@ local function cut_for_claim(pipe, whole, wanted, limit)
   end)
 end
 
--- Fill a handout with the first ready records. Returns how many messages they have.
-local function fill(handout, pipe, limit, is_runner)
-  local taken, bytes, first_strikes = 0, 0, nil
-  while true do
-    local given, most = #handout.tickets, math.min(limit - taken, Pipes.page_length(pipe))
-    local tickets = Bundles.trim(call('ZRANGE', pipe.ready, given, given + most - 1), limit - taken)
-    if #tickets == 0 then return taken end
+-- Fill a handout with the ready records whose turn it is. The last may cost more than is left of
+-- `credit`, which is what the rate allows. Returns how many messages they have, and their cost.
+local function fill(handout, pipe, claim, limit, credit, is_runner)
+  local taken, spent, bytes, first_strikes, offer, take = 0, 0, 0, nil, nil, nil
+  if pipe.is_fair then offer, take = Lanes.dealer(pipe, claim) end
+  local function room() return math.min(limit - taken, math.floor(credit - spent) + 1) end
+  while room() > 0 do
+    local given, most = #handout.tickets, offer and 1 or math.min(room(), Pipes.page_length(pipe))
+    local page = offer and { (offer()) } or call('ZRANGE', pipe.ready, given, given + most - 1)
+    local tickets = Bundles.trim(page, room())
+    if #tickets == 0 then break end
     local records = read_fields(pipe.messages, tickets)
     local all_marks, calls = read_if_any(pipe.marks, tickets), read_if_any(pipe.calls, tickets)
+    local costs = (claim.rate or claim.rate_per_key) and read_if_any(pipe.costs, tickets) or {}
     for i, ticket in ipairs(tickets) do
       local record, marks = records[i], all_marks[i] and cmsgpack.unpack(all_marks[i]) or false
       local strikes = is_runner and marks and marks.strikes or 0
       first_strikes = first_strikes or strikes
-      if strikes ~= first_strikes then return taken end
+      if strikes ~= first_strikes then return taken, spent end
       if strikes > 0 then
         limit = math.min(limit, SUSPECT_LIMITS[math.min(strikes, #SUSPECT_LIMITS)])
       end
       local count = count_of(ticket)
-      if count > limit - taken then
-        count = limit - taken
-        ticket, record = cut_for_claim(pipe, ticket, count, limit)
+      if count > 1 and count > room() then
+        count = room()
+        ticket, record = cut_for_claim(pipe, ticket, count, taken + count)
       end
-      taken, bytes = taken + count, bytes + give(handout, pipe, ticket, record, marks, calls[i])
-      if taken == limit or bytes > CLAIM_BYTES then return taken end
+      local cost = costs[i] and tonumber(costs[i]) or count
+      if take then take(ticket, cost) end
+      taken, spent = taken + count, spent + cost
+      bytes = bytes + give(handout, pipe, ticket, record, marks, calls[i])
+      if taken == limit or spent > credit or bytes > CLAIM_BYTES then return taken, spent end
     end
-    if #tickets < most then return taken end
+    if #tickets < most and #tickets == #page then break end
   end
+  return taken, spent
+end
+
+-- When a delay ends, or a key's rate allows more.
+local function next_due(pipe)
+  local delayed = not pipe.is_empty and call('ZRANGE', pipe.delayed, 0, 0)[1]
+  local rested_at = pipe.is_fair and Lanes.rested_at(pipe)
+  return delayed and math.min(due_at(delayed) / 1000, rested_at or math.huge) or rested_at
 end
 
 -- How many more messages this lease may hold, if all together may make so many calls.
@@ -74,29 +90,26 @@ function Claims.take(claim, lease)
   if claim.calls then
     wanted = math.min(wanted, room_in_slots(pipe, lease, claim.calls, claim.call_size))
   end
-  local limit, spent_until = wanted, nil
+  local credit, spent_until = math.huge, nil
   if claim.rate then
     -- Unused allowance is kept for a moment only, so a late round loses none of it.
     spent_until = tonumber(call('HGET', pipe.state, 'rate_spent_until')) or 0
     spent_until = math.max(spent_until, now - RATE_BURST_SECONDS)
-    limit = math.min(limit, math.max(0, math.floor((now - spent_until) * claim.rate) + 1))
+    credit = (now - spent_until) * claim.rate
   end
-  local handout, taken = new_handout(pipe), 0
+  local handout, taken, spent = new_handout(pipe), 0, 0
+  if not pipe.is_empty then Queue.wake_due(pipe) end
+  if pipe.is_fair then Lanes.wake(pipe) end
   if not pipe.is_empty then
-    Queue.wake_due(pipe)
-    if limit > 0 then taken = fill(handout, pipe, limit, lease.is_runner) end
+    taken, spent = fill(handout, pipe, claim, wanted, credit, lease.is_runner)
   end
   Queue.lend(pipe, lease, handout.tickets)
   if claim.rate and taken > 0 then
-    spent_until = spent_until + taken / claim.rate
+    spent_until = spent_until + spent / claim.rate
     write('HSET', pipe.state, 'rate_spent_until', string.format('%.17g', spent_until))
   end
-  if taken < limit then
-    local soonest = not pipe.is_empty and call('ZRANGE', pipe.delayed, 0, 0)[1]
-    if soonest then handout.ready_in = math.max(0, due_at(soonest) / 1000 - now) end
-  elseif limit < wanted then
-    handout.ready_in = math.max(0, spent_until - now)
-  end
+  local soonest = taken < wanted and (spent > credit and spent_until or next_due(pipe))
+  if soonest then handout.ready_in = math.max(0, soonest - now) end
   return handout
 end
 

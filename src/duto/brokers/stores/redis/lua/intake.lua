@@ -17,7 +17,8 @@ local function admit(new, room)
   if type(new.packed) == 'number' then new.packed = ARGV[new.packed] end
   new.record = Bundles.record(STAMP, new.sizes or '', new.packed)
   if format == 1 then most = (new.key or new.groups or new.priority) and 1 or FORMAT_1_COUNT end
-  if new.key and Pipes.open(new.pipe).is_ordered then most = 1 end
+  local pipe = Pipes.open(new.pipe)
+  if pipe.is_fair or (new.key and pipe.is_ordered) then most = 1 end
   if count <= math.min(most, room) then return table.insert(admitted, new) end
   local function ends_after(position) return position == room or math.fmod(position, most) == 0 end
   local left = room
@@ -32,18 +33,23 @@ end
 -- Admit these additions, leaving out duplicates and what has no room. Returns how many messages
 -- were dealt with, and a {position, first id} for each duplicate.
 function Intake.screen(additions, room)
-  local dealt, duplicates = 0, {}
+  local dealt, duplicates, debounced = 0, {}, {}
   for _, new in ipairs(additions) do
-    Pipes.open(new.pipe)
-    if new.keep and format == 1 then refuse('no_jobs') end
+    local pipe = Pipes.open(new.pipe)
+    if new.debounce then Debounce.check(pipe) end
+    if new.keep and format == 1 then refuse('too_old', 'keep jobs') end
     local key = new.dedupe and dedupe_key(new.pipe, new.dedupe)
     local first_id = key and (first_ids[key] or call('GET', key))
     if first_id then
       duplicates[#duplicates + 1] = { dealt, first_id }
       dealt = dealt + 1
+    elseif new.debounce and (debounced[new.key] or Debounce.would_replace(pipe, new.key)) then
+      admit(new, 1)
+      dealt = dealt + 1
     elseif room <= 0 then
       break
     else
+      if new.debounce then debounced[new.key] = true end
       if key then first_ids[key] = new.id end
       admit(new, room)
       local count = new.count or 1
@@ -58,7 +64,12 @@ function Intake.store()
   for key, id in pairs(first_ids) do write('SET', key, id, 'EX', DEDUPE_SECONDS) end
   local by_pipe = {}
   for _, new in ipairs(admitted) do
-    if not ((new.groups or new.opens_group) and Groups.absorb(new)) then
+    if new.debounce then
+      local pipe = Pipes.use(new.pipe)
+      if by_pipe[new.pipe] then Queue.add(pipe, by_pipe[new.pipe]) end
+      by_pipe[new.pipe] = nil
+      Debounce.add(pipe, new)
+    elseif not ((new.groups or new.opens_group) and Groups.absorb(new)) then
       by_pipe[new.pipe] = by_pipe[new.pipe] or {}
       table.insert(by_pipe[new.pipe], new)
     end

@@ -25,6 +25,7 @@ Jobs.check()
 
 local result = commands[command]()
 Jobs.commit()
+Lanes.line_up()
 
 if has_written and not exists then record_format() end
 -- Only a hint: a user whose ACL lacks the channel leaves the others to poll.

@@ -29,9 +29,27 @@ function Order.enter(pipe, tickets)
   add_places(pipe.order, (places_in_order(pipe, tickets)))
 end
 
+-- A retry that has arrived anew stays ahead of the rest of its key.
+local function leading_place(key, ticket)
+  return key .. '\0' .. sortable(0) .. ticket
+end
+
+function Order.renumber(pipe, key, old, new)
+  write('ZREM', pipe.order, key .. '\0' .. place_by_arrival(old), leading_place(key, old))
+  write('ZADD', pipe.order, 0, leading_place(key, new))
+end
+
+function Order.is_last(pipe, key, ticket)
+  local from, to = '(' .. key .. '\0' .. place_by_arrival(ticket), '(' .. key .. '\1'
+  return not call('ZRANGEBYLEX', pipe.order, from, to, 'LIMIT', 0, 1)[1]
+end
+
 -- Returns the ticket that is now the oldest of each of their keys.
 function Order.leave(pipe, tickets)
   local places, keys = places_in_order(pipe, tickets)
+  for i, key in ipairs(keys) do
+    if key then places[#places + 1] = leading_place(key, tickets[i]) end
+  end
   write_all('ZREM', pipe.order, places)
   return oldest_of(pipe, keys)
 end

@@ -12,8 +12,12 @@ local TICKET_LENGTH = 16
 local DUE_BY_NOW = '(' .. sortable(math.floor(now * 1000) + 1)
 local KEYS_OF_A_PIPE = {
   'state', 'messages', 'ready', 'in_flight',
-  'delayed', 'held', 'dead', 'order', 'marks', 'keys', 'dues', 'calls', 'deaths',
+  'delayed', 'held', 'dead', 'order', 'marks', 'keys', 'dues', 'calls', 'deaths', 'costs',
 }
+
+-- Only a pipe that is fair, or has been sent a debounced message, has these.
+local RARE_SETS = { 'by_lane', 'line', 'resting', 'empty_lanes' }
+local RARE_HASHES = { 'lanes', 'debounced' }
 
 local function new_ticket(priority, sequence, count)
   return string.format('%c%013x%02x', 104 - priority, sequence, count) -- "a" is 7, "h" is 0.
@@ -57,7 +61,7 @@ end
 
 -- Keys that only some messages need. Most pipes have none, which one command can tell.
 local function side_hashes(pipe)
-  return pipe.marks, pipe.keys, pipe.dues, pipe.calls, pipe.deaths
+  return pipe.marks, pipe.keys, pipe.dues, pipe.calls, pipe.deaths, pipe.costs
 end
 
 -- Check the type of each key. Returns how many records have a place, and how many are stored.
@@ -74,6 +78,15 @@ local function count_records(pipe)
   return placed, checked_size('HLEN', pipe.messages)
 end
 
+local function open_rare_keys(pipe)
+  for size_command, names in pairs({ ZCARD = RARE_SETS, HLEN = RARE_HASHES }) do
+    for _, name in ipairs(names) do
+      pipe[name] = pipe.base .. name
+      checked(size_command, pipe[name])
+    end
+  end
+end
+
 local opened = {}
 
 -- Check a pipe's keys and read its settings. The first call must precede all writes.
@@ -84,7 +97,8 @@ function Pipes.open(name)
     pipe[key] = pipe.base .. key
     keys[i] = pipe[key]
   end
-  local state = checked('HMGET', pipe.state, 'sequence', 'largest', 'ordered', 'size')
+  local state = checked(
+    'HMGET', pipe.state, 'sequence', 'largest', 'ordered', 'size', 'fair', 'debounces')
   pipe.is_empty = (tonumber(state[4]) or 0) == 0
   -- An empty pipe has no key but the first, which one command can tell.
   if not pipe.is_empty or call('EXISTS', unpack(keys, 2)) > 0 then
@@ -97,6 +111,8 @@ function Pipes.open(name)
   pipe.sequence = tonumber(state[1]) or 0
   pipe.largest = pipe.is_empty and 1 or tonumber(state[2])
   pipe.is_ordered = state[3] == '1'
+  pipe.is_fair, pipe.debounces = state[5] == '1', state[6]
+  if pipe.is_fair or pipe.debounces then open_rare_keys(pipe) end
   opened[name] = pipe
   return pipe
 end
@@ -110,6 +126,12 @@ function Pipes.use(name)
     pipe.is_listed = true
   end
   return pipe
+end
+
+-- The first of `count` numbers, for messages or a lane's turn, behind all that the pipe has.
+function Pipes.next_number(pipe, count)
+  pipe.sequence = write('HINCRBY', pipe.state, 'sequence', count)
+  return pipe.sequence - count + 1
 end
 
 -- How many records can be fetched at once without going far past the size of a claim.
