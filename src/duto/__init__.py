@@ -15,11 +15,13 @@ from duto.errors import (
     DutoError,
     JobFailed,
     JobTimeout,
+    Pause,
     PipeFull,
     Reject,
     UsageError,
 )
 from duto.loading.signatures import Filter
+from duto.model.arguments import Batch, Tick
 from duto.model.message import Message
 from duto.model.reports import RunReport
 from duto.worker.current import current
@@ -38,6 +40,7 @@ else:
 
 
 __all__ = [
+    "Batch",
     "BrokerError",
     "BrokerUnavailable",
     "DeadLetter",
@@ -50,12 +53,14 @@ __all__ = [
     "JobStatus",
     "JobTimeout",
     "Message",
+    "Pause",
     "Pipe",
     "PipeFull",
     "Pipeline",
     "Reject",
     "RunReport",
     "Status",
+    "Tick",
     "Trace",
     "UsageError",
     "current",

@@ -76,15 +76,24 @@ class Reject(Exception):
     """Raise in a filter to make its message a dead letter at once."""
 
 
-class Defer(Exception):
-    """Raise in a filter to try its message again after `seconds`, with no attempt spent."""
-
+class _Wait(Exception):
     def __init__(self, seconds: float | timedelta) -> None:
         seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
         if not isinstance(seconds, int | float) or not 0 <= seconds <= MAX_SECONDS:
-            raise UsageError(f"Defer takes a number of seconds, up to ten years, not {seconds!r}.")
+            raise UsageError(
+                f"{type(self).__name__} takes a number of seconds, up to ten years, "
+                f"not {seconds!r}."
+            )
         super().__init__(seconds)
         self.seconds = seconds
+
+
+class Defer(_Wait):
+    """Raise in a filter to try its message again after `seconds`, with no attempt spent."""
+
+
+class Pause(_Wait):
+    """Raise in a filter to hold it for `seconds`, in all runners, with no attempt spent."""
 
 
 def descriptor_shortage(error: BaseException | None = None) -> str:

@@ -16,6 +16,7 @@ from duto.runner.blob_sweeper import BlobSweeper
 from duto.runner.failure_log import FailureLog
 from duto.runner.headroom import Headroom
 from duto.runner.history import HistoryWriter
+from duto.runner.holds import HoldKeeper
 from duto.runner.meter import Meter
 from duto.runner.recorder import OutcomeRecorder
 from duto.runner.rounds import RoundBuilder
@@ -77,7 +78,7 @@ class Parts:
         pipes = {"in": PipeOptions(url=source), "out": PipeOptions(capacity)}
         traits = {url: traits_of(url) for url in (HOME, source)}
         plan = Plan(name="test", url=HOME, filters=[spec], pipes=pipes, traits=traits)
-        self.now = 0.0
+        self.now, self.stored_hold = 0.0, None
         self.rounds = {url: RoundBuilder(Lease(url, 15), Headroom()) for url in traits}
         home, meter, producers = self.rounds[HOME], Meter(spec), {}
         limits = BackPressure(plan, spec, home, lambda: False, producers)
@@ -89,13 +90,20 @@ class Parts:
             failures=FailureLog(spec.name, lambda: self.now),
             meter=meter,
             back_pressure=limits,
-            sweeper=BlobSweeper(plan, set()),
+            sweeper=BlobSweeper(plan, set(), print),
         )
-        self.scheduler = producers["in"] = FilterScheduler(spec, self.recorder, limits, meter)
+        holds = self.holds = HoldKeeper(spec, lambda: self.now, self._share_hold, lambda: True)
+        self.scheduler = producers["in"] = FilterScheduler(
+            spec, self.recorder, limits, meter, holds
+        )
         self.workers = [ScriptedWorker(spec.concurrency) for _ in range(workers)]
         self._numbers = count()
         self.scheduler.set_open(True)
         self.dispatch()
+
+    def _share_hold(self, change, then):
+        before, self.stored_hold = self.stored_hold, change(self.stored_hold)
+        then(self.stored_hold, self.stored_hold != before)
 
     @property
     def wanted(self):

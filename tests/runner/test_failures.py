@@ -85,7 +85,8 @@ def test_only_the_message_that_kills_its_worker_is_charged(project, options):
     [letter] = project.dead("in")
     assert (letter["body"], letter["attempts"]) == (57, 2)
     assert ("SIGKILL" if os.name == "posix" else "exit code 9") in letter["error"]
-    assert project.status()["filters"]["work"]["failed"] == 2
+    failed = project.status()["filters"]["work"]["failed"]
+    assert failed > 2 if "batch" in options else failed == 2  # Each batch that fails counts too.
 
 
 def test_a_long_call_holds_up_none_of_its_claim(project):
@@ -256,7 +257,22 @@ def test_a_batch_that_raises_is_halved(project):
     """)
     project.send("in", range(64))
     project.drain(code=3)
-    assert list(map(int, project.notes("sizes"))) == [64, 32, 32, 16, 16, 8, 8, 4, 4, 2, 2, 1, 1]
+    assert list(map(int, project.notes("sizes"))) == [
+        64,
+        64,
+        32,
+        32,
+        16,
+        16,
+        8,
+        8,
+        4,
+        4,
+        2,
+        2,
+        1,
+        1,
+    ]
     assert [letter["body"] for letter in project.dead("in")] == [37]
     assert len(project.bodies("out")) == 63
 

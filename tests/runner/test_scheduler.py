@@ -127,11 +127,25 @@ def test_halving_finds_the_message_that_kills_its_worker(options, culprit):
     while worker.messages:
         sizes.append(len(worker.messages))
         parts.crash(worker) if culprit in worker.messages else parts.finish(worker)
-    assert sizes == [64, 32, 32, 16, 16, 8, 8, 4, 4, 2, 2, 1, 1]
+    is_batch = "batch" in options
+    assert sizes == [64] * is_batch + [64, 32, 32, 16, 16, 8, 8, 4, 4, 2, 2, 1, 1]
     round = parts.commit()
     settled = round.settled["in"]
     assert (numbers(settled.dead), len(settled.done), settled.put_back) == ([culprit], 63, [])
-    assert (round.tallies["in"].failed, parts.scheduler.held) == (1, 0)
+    assert parts.scheduler.held == 0
+    if "concurrency" not in options or not is_batch:
+        assert round.tallies["in"].failed == (8 if is_batch else 1)
+
+
+def test_a_batch_that_fails_once_runs_again_whole():
+    parts = Parts(batch=500)
+    [worker] = parts.workers
+    parts.claim(500)
+    parts.finish(worker, failure(Verdict.CULPRIT_UNKNOWN))
+    assert worker.messages == list(range(500))
+    parts.finish(worker)
+    round = parts.commit()
+    assert (len(round.settled["in"].done), round.tallies["in"].failed) == (500, 1)
 
 
 def test_one_crash_by_chance_costs_two_more_calls():

@@ -27,7 +27,12 @@ class DeadLetter:
     died_at: datetime | None = field(default=None, compare=False)
 
 
-def read_dead(locator: Locator, location: Location) -> Iterator[DeadLetter]:
+def read_dead(locator: Locator, pipe: str) -> Iterator[DeadLetter]:
+    locations = locator.with_batches(pipe)
+    return (letter for location in locations for letter in _letters(locator, pipe, location))
+
+
+def _letters(locator: Locator, pipe: str, location: Location) -> Iterator[DeadLetter]:
     read = body_reader(locator, location)
     with location.connections.borrow(location.url) as broker:
         for letter in broker.dead_letters(location.pipe):
@@ -40,7 +45,7 @@ def read_dead(locator: Locator, location: Location) -> Iterator[DeadLetter]:
                 format = location.options.format
                 body = decode(envelope.body, envelope.content_type, format, envelope.hint)
             yield DeadLetter(
-                *(location.pipe, body, letter.error, letter.traceback, letter.attempts),
+                *(pipe, body, letter.error, letter.traceback, letter.attempts),
                 id=envelope.id,
                 trace=envelope.trace,
                 key=envelope.key,

@@ -93,7 +93,7 @@ class MapRunner:
         unserved = [spec for spec in self._specs if spec.pipe not in served]
         runnable = [spec for spec in unserved if spec.pipe in self._locator.filters]
         if runnable and self._plan is not None:
-            names = [spec.name for spec in runnable]
+            names = [spec.declared_name for spec in runnable]
             options = RunOptions(False, names, self._workers, LEASE_SECONDS, is_quiet=True)
             at_first = self._workers or min(int(resources.cores()), MOST_FIRST_WORKERS)
             options.first_workers = min(at_first // len(runnable), inputs)

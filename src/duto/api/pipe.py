@@ -49,6 +49,8 @@ class Pipe(Generic[T]):
         ttl: Seconds | None = None,
         dedupe: str | None = None,
         headers: Mapping[str, str] | None = None,
+        cost: float | None = None,
+        debounce: Seconds | None = None,
         timeout: Seconds | None = None,
         connection: object = None,
     ) -> str:
@@ -57,7 +59,7 @@ class Pipe(Generic[T]):
         Waits while the pipe is full; after `timeout` seconds, raises `PipeFull`. With a psycopg
         `connection`, the message is part of that connection's transaction.
         """
-        settings = _settings(key, priority, delay, ttl, dedupe, headers)
+        settings = _settings(key, priority, delay, ttl, dedupe, headers, cost, debounce)
         return self._send(Sender(self._locator, self.name, timeout, connection), body, settings)
 
     async def asend(
@@ -70,12 +72,14 @@ class Pipe(Generic[T]):
         ttl: Seconds | None = None,
         dedupe: str | None = None,
         headers: Mapping[str, str] | None = None,
+        cost: float | None = None,
+        debounce: Seconds | None = None,
         timeout: Seconds | None = None,
     ) -> str:
         """As `send`, without blocking the event loop."""
         import asyncio  # Slow to import, and most programs never need it.
 
-        settings = _settings(key, priority, delay, ttl, dedupe, headers)
+        settings = _settings(key, priority, delay, ttl, dedupe, headers, cost, debounce)
         sender = await asyncio.to_thread(Sender, self._locator, self.name, timeout)
         return await self._asend(sender, body, settings)
 
@@ -91,6 +95,8 @@ class Pipe(Generic[T]):
         ttl: Seconds | None = None,
         dedupe: str | None = None,
         headers: Mapping[str, str] | None = None,
+        cost: float | None = None,
+        debounce: Seconds | None = None,
         timeout: Seconds | None = None,
         connection: object = None,
     ) -> Job:
@@ -98,7 +104,7 @@ class Pipe(Generic[T]):
 
         What the job sends to the pipe `reply` goes to the job instead, as its result.
         """
-        settings = _settings(key, priority, delay, ttl, dedupe, headers)
+        settings = _settings(key, priority, delay, ttl, dedupe, headers, cost, debounce)
         submitter = Submitter(self._locator, self.name, reply, keep, timeout, connection)
         self._send(submitter, body, settings)
         return submitter.last_job()
@@ -115,12 +121,14 @@ class Pipe(Generic[T]):
         ttl: Seconds | None = None,
         dedupe: str | None = None,
         headers: Mapping[str, str] | None = None,
+        cost: float | None = None,
+        debounce: Seconds | None = None,
         timeout: Seconds | None = None,
     ) -> Job:
         """As `submit`, without blocking the event loop."""
         import asyncio
 
-        settings = _settings(key, priority, delay, ttl, dedupe, headers)
+        settings = _settings(key, priority, delay, ttl, dedupe, headers, cost, debounce)
         submitter = await asyncio.to_thread(
             Submitter, self._locator, self.name, reply, keep, timeout
         )
@@ -180,19 +188,19 @@ class Pipe(Generic[T]):
 
     def dead(self) -> Iterator[DeadLetter]:
         """Its dead letters, read as they are iterated."""
-        return read_dead(self._locator, self._locator.locate(self.name))
+        return read_dead(self._locator, self.name)
 
     def retry_dead(self, ids: Iterable[str] | None = None, *, all: bool = False) -> int:
         """Put those dead letters back, or all, with fresh attempts. Returns how many."""
-        return actions.retry_dead(self._locator.locate(self.name), _chosen(ids, all))
+        return actions.retry_dead(self._locator, self.name, _chosen(ids, all))
 
     def delete_dead(self, ids: Iterable[str] | None = None, *, all: bool = False) -> int:
         """Remove those dead letters for good, or all. Returns how many."""
-        return actions.delete_dead(self._locator.locate(self.name), _chosen(ids, all))
+        return actions.delete_dead(self._locator, self.name, _chosen(ids, all))
 
     def purge(self, ids: Iterable[str] | None = None, *, all: bool = False) -> int:
         """Remove those waiting messages, or all. Returns how many."""
-        return actions.purge(self._locator.locate(self.name), _chosen(ids, all))
+        return actions.purge(self._locator, self.name, _chosen(ids, all))
 
     def _send(self, sender: Sender, body: object, settings: Message[None]) -> str:
         with spans.sending(self.name, sender):
@@ -228,7 +236,17 @@ def _settings(
     ttl: Seconds | None,
     dedupe: str | None,
     headers: Mapping[str, str] | None,
+    cost: float | None,
+    debounce: Seconds | None,
 ) -> Message[None]:
     return Message(
-        None, key=key, priority=priority, delay=delay, ttl=ttl, dedupe=dedupe, headers=headers or {}
+        None,
+        key=key,
+        priority=priority,
+        delay=delay,
+        ttl=ttl,
+        dedupe=dedupe,
+        headers=headers or {},
+        cost=cost,
+        debounce=debounce,
     )

@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from datetime import tzinfo
+from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Never, TypeVar, Unpack, overload
 
 from duto import loading
 from duto.api.declaring import Declarations, FilterOptions
 from duto.api.job import Job, reply_reader
 from duto.api.pipe import Pipe
+from duto.api.sources import watch_source
 from duto.blobs import location_of
-from duto.codecs import Codec
+from duto.codecs import Codec, Encoder
 from duto.control import actions, jobs
 from duto.control.locator import Locator
 from duto.errors import UsageError
@@ -26,6 +29,8 @@ from duto.model.plan import (
     RunOptions,
 )
 from duto.model.reports import RunReport
+from duto.model.schedules import Schedule
+from duto.model.sources import MAX_CURSOR_BYTES, Cursor, SourceSpec
 
 if TYPE_CHECKING:
     from duto.control.explanation import Explanation
@@ -69,13 +74,75 @@ class Pipeline:
 
     def filter(self, pipe: str, **options: Unpack[FilterOptions]) -> Callable[[Code], Code]:
         """Register a function or class as the reader of `pipe`, and return it unchanged."""
-        return self._registrar(pipe, None, options)
+        add = partial(self._declared.add_filter, _checked_pipe(pipe, "filter"), None)
+        return _decorator(add, options)
 
     def join(
         self, pipe: str, *, of: str, **options: Unpack[FilterOptions]
     ) -> Callable[[Code], Code]:
         """Register a filter that is called once for each message of `of`, with all its parts."""
-        return self._registrar(pipe, check_pipe_name(of), options)
+        add = partial(self._declared.add_filter, _checked_pipe(pipe, "join"), check_pipe_name(of))
+        return _decorator(add, options)
+
+    def collect(
+        self,
+        pipe: str,
+        *,
+        size: int = 1000,
+        wait: Seconds = 5.0,
+        by_key: bool = False,
+        **options: Unpack[FilterOptions],
+    ) -> Callable[[Code], Code]:
+        """Register a filter that is called with a `Batch` of the messages of `pipe`.
+
+        A batch closes at `size` messages, or `wait` seconds after its first. Its members and its
+        id are then fixed, and it fails, dies and is retried as one.
+        """
+        pipe, seconds = _checked_pipe(pipe, "collect"), in_seconds(wait)
+        add = partial(self._declared.add_collect, pipe, size, seconds, by_key)
+        return _decorator(add, options)
+
+    def source(
+        self,
+        *misplaced: Never,
+        every: Seconds | None = None,
+        cron: str | None = None,
+        tz: str | tzinfo = "UTC",
+        missed: Literal["last", "all", "skip"] = "last",
+        **options: Unpack[FilterOptions],
+    ) -> Callable[[Code], Code]:
+        """Register a filter that is called on a schedule, or with no schedule once.
+
+        It may take a `Tick`, whose cursor is committed together with its outputs. `missed` says
+        which of the ticks that were due during downtime are run.
+        """
+        if misplaced:
+            raise UsageError('A source reads no pipe. Write @app.source(to="PIPE", every=60).')
+        schedule = Schedule(in_seconds(every), cron, str(tz), missed)
+        return _decorator(partial(self._declared.add_source, SourceSpec(schedule)), options)
+
+    def watch(
+        self,
+        pattern: str | PathLike[str],
+        *,
+        rows: bool = False,
+        settle: Seconds = 2.0,
+        file_format: str | None = None,
+        encoding: str = "utf-8",
+        **options: Unpack[FilterOptions],
+    ) -> None:
+        """Send the `Path` of each file that matches, or with `rows` its records, to `to`.
+
+        A file is sent once for each size and modification time that it keeps for `settle` seconds.
+        """
+        from duto.worker.watching import Watcher
+
+        if not options.get("to"):
+            raise UsageError('watch needs the pipe that it sends to: to="PIPE".')
+        name, source = watch_source(pattern, in_seconds(settle), rows, file_format, encoding)
+        options["name"] = options.get("name") or name
+        in_cell = interactive.is_cell(sys._getframe(1))
+        self._declared.add_source(source, Watcher, options, in_cell=in_cell)
 
     @overload
     def pipe(
@@ -195,12 +262,21 @@ class Pipeline:
         actions.set_paused(self._locator, name, True)
 
     def resume(self, name: str) -> None:
-        """Undo a pause."""
+        """Undo a pause. A filter that holds for an outage probes at once."""
         actions.set_paused(self._locator, name, False)
 
     def scale(self, name: str, workers: int | Literal["auto"] | None) -> None:
         """Set a filter's workers in each runner, whatever its code says. "auto" undoes that."""
         actions.set_scale(self._locator, name, None if workers == "auto" else workers)
+
+    def tick(self, name: str) -> str:
+        """Have a source called now, besides its schedule. Returns the id of the tick's message."""
+        return actions.request_tick(self._locator, name)
+
+    def reset(self, name: str, *, cursor: object = None) -> None:
+        """Set a source's cursor. A `watch` then forgets which files it has sent."""
+        encode = Encoder(None, MAX_CURSOR_BYTES, self._declared.types.codecs, None, True)
+        actions.reset_cursor(self._locator, name, Cursor(*encode(cursor)))
 
     def explain(self, *, what_if: Mapping[str, int] | None = None) -> "Explanation":
         """What `duto explain --json` prints. `what_if` gives workers by a filter's name."""
@@ -227,20 +303,6 @@ class Pipeline:
         from duto.control.trace import read_trace
 
         return self._locator.call(lambda broker: read_trace(broker, message_id))
-
-    def _registrar(
-        self, pipe: str, of: str | None, options: FilterOptions
-    ) -> Callable[[Code], Code]:
-        if callable(pipe):
-            raise UsageError('A filter needs the pipe that it reads: @app.filter("PIPE").')
-        check_pipe_name(pipe)
-
-        def register(code: Code) -> Code:
-            in_cell = interactive.is_cell(sys._getframe(1))
-            self._declared.add_filter(pipe, of, code, options, in_cell=in_cell)
-            return code
-
-        return register
 
     def _note_declaring_module(self) -> None:
         """Workers import it too, although it may hold no filter."""
@@ -277,6 +339,20 @@ class Pipeline:
             if interactive.holds(self):
                 return None
             raise
+
+
+def _checked_pipe(pipe: str, method: str) -> str:
+    if callable(pipe):
+        raise UsageError(f'A filter needs the pipe that it reads: @app.{method}("PIPE").')
+    return check_pipe_name(pipe)
+
+
+def _decorator(add: Callable[..., None], options: FilterOptions) -> Callable[[Code], Code]:
+    def register(code: Code) -> Code:
+        add(code, options, in_cell=interactive.is_cell(sys._getframe(1)))
+        return code
+
+    return register
 
 
 def _run_options(

@@ -19,7 +19,7 @@ from duto.errors import DutoError, PipeFull, UsageError
 from duto.model.checks import Seconds, check_number, in_seconds
 from duto.model.envelope import Envelope, Membership, Outgoing, new_id
 from duto.model.jobs import group_of
-from duto.model.message import Message, apply_settings
+from duto.model.message import Message, apply_settings, check_debounce
 from duto.model.records import CLAIM_BYTES
 from duto.telemetry import spans
 
@@ -78,6 +78,8 @@ class Sender:
                     )
                 self._traits.check(message, pipe)
                 apply_settings(message, output)
+        if output.debounce:
+            check_debounce(output)
         return output
 
     def offer(self, messages: list[Outgoing]) -> float:
@@ -169,6 +171,8 @@ class Submitter(Sender):
         output = super().prepare(item, settings)
         output.keep = self._keep
         self.set_id(output, output.envelope.id)
+        if output.debounce:
+            check_debounce(output)
         return output
 
     def set_id(self, output: Outgoing, id: str) -> None:

@@ -18,6 +18,7 @@ _MODULE_OF = {
         name: name for name in ("run", "map", "send", "receive", "job", "status", "explain", "runs")
     },
     **dict.fromkeys(("scale", "pause", "resume"), "control"),
+    **dict.fromkeys(("tick", "reset"), "sources"),
     **{name: name for name in ("dead", "trace", "wait", "purge", "migrate", "dashboard")},
 }
 _LOAD_USERS_CODE = ("run", "map")

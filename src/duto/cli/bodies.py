@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from duto.codecs import FORMATS, XML, decode, has_notes, is_xml
+from duto.model.batches import BATCH, members_of
 from duto.model.envelope import BYTES, JSON, MSGPACK, TEXT, Envelope
 
 
@@ -33,6 +34,9 @@ def as_its_library_wrote_it(envelope: Envelope) -> Envelope:
 
 def shown(envelope: Envelope, format: str | None) -> Shown:
     body, kind = as_its_library_wrote_it(envelope).body, envelope.content_type
+    if kind == BATCH:
+        members = members_of(body) if body else []
+        return Shown(msgspec.json.encode([shown(m, format).as_json for m in members]), JSON)
     if is_xml(body, kind, format):
         return _shown_value(decode(body, XML))
     if format is not None and kind not in (TEXT, JSON):

@@ -9,11 +9,12 @@ import typer
 
 from duto.blobs import MissingBlob, with_body
 from duto.cli.bodies import json_line, shown
-from duto.cli.options import AsJson, Ids, PipeName, Url, locate
+from duto.cli.options import AsJson, Ids, PipeName, Url, connect
 from duto.cli.terminal import emit, say
 from duto.control import actions
-from duto.control.locator import Location
+from duto.control.locator import Location, Locator
 from duto.errors import UsageError
+from duto.model.checks import check_pipe_name
 from duto.model.envelope import BYTES
 from duto.model.records import DeadLetter
 from duto.model.text import counted, one_line, printable
@@ -32,18 +33,14 @@ def list_dead(
     url: Url = None,
 ) -> None:
     """Show dead letters. Those named by ID come with their tracebacks."""
-    location = locate(url, pipe)
+    locator = connect(url)
     count = 0
-    with location.connections.borrow(location.url) as broker:
-        for letter in broker.dead_letters(pipe):
-            if everything or not ids or letter.envelope.id in ids:
-                count += 1
-                with suppress(MissingBlob):
-                    letter.envelope = with_body(letter.envelope, location.blob_store)
-                if as_json:
-                    emit(_as_json(letter, location.options.format))
-                else:
-                    emit(_as_text(letter, location.options.format, with_traceback=bool(ids)))
+    for location in locator.with_batches(_pipe_named(locator, pipe)):
+        with location.connections.borrow(location.url) as broker:
+            for letter in broker.dead_letters(location.pipe):
+                if everything or not ids or letter.envelope.id in ids:
+                    count += 1
+                    _show(letter, location, as_json=as_json, with_traceback=bool(ids))
     _check_all_found(pipe, ids, count)
     if not count and not as_json:
         say(f"{pipe!r} has no dead letters.")
@@ -61,9 +58,25 @@ def delete(pipe: PipeName, ids: Ids = None, everything: All = False, url: Url = 
     _act("Deleted", actions.delete_dead, pipe, ids, everything, url)
 
 
+def _pipe_named(locator: Locator, name: str) -> str:
+    """A source's own name will do for its pipe."""
+    catalog = locator.catalog()
+    sources = {r.spec.name: pipe for pipe, r in catalog.filters.items() if r.spec.source}
+    return check_pipe_name(name if name in catalog.pipes else sources.get(name, name))
+
+
+def _show(letter: DeadLetter, location: Location, *, as_json: bool, with_traceback: bool) -> None:
+    with suppress(MissingBlob):
+        letter.envelope = with_body(letter.envelope, location.blob_store)
+    if as_json:
+        emit(_as_json(letter, location.options.format))
+    else:
+        emit(_as_text(letter, location.options.format, with_traceback=with_traceback))
+
+
 def _act(
     verb: str,
-    action: Callable[[Location, actions.Ids], int],
+    action: Callable[[Locator, str, actions.Ids], int],
     pipe: str,
     ids: Sequence[str] | None,
     everything: bool,
@@ -71,7 +84,8 @@ def _act(
 ) -> None:
     if bool(ids) == everything:
         raise UsageError(f"Give either ids or --all. `duto dead list {pipe}` shows the ids.")
-    count = action(locate(url, pipe), ids or None)
+    locator = connect(url)
+    count = action(locator, _pipe_named(locator, pipe), ids or None)
     if count or not ids:
         say(f"{verb} {counted(count, 'dead letter')}.")
     _check_all_found(pipe, ids, count)

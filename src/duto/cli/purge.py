@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from duto.cli.options import Ids, PipeName, Url, locate
+from duto.cli.options import Ids, PipeName, Url, connect
 from duto.cli.terminal import say
 from duto.control import actions
 from duto.errors import UsageError
+from duto.model.checks import check_pipe_name
 from duto.model.text import counted
 
 
@@ -19,7 +20,8 @@ def purge(
     url: Url = None,
 ) -> None:
     """Remove those waiting messages, or all. Dead letters stay."""
-    location = locate(url, pipe)
+    locator = connect(url)
+    location = locator.locate(check_pipe_name(pipe))
     if not (ids or yes):
         depth = location.call(lambda broker: broker.depths([pipe]))[pipe]
         waiting = counted(depth.load - depth.in_flight, "waiting message")
@@ -30,7 +32,7 @@ def purge(
         if answer.strip().lower() not in ("y", "yes"):
             say("Nothing was removed.")
             raise typer.Exit(1)
-    count = actions.purge(location, ids or None)
+    count = actions.purge(locator, pipe, ids or None)
     say(f"Removed {counted(count, 'message')}.")
     if ids and count < len(set(ids)):
         raise UsageError(

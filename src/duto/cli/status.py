@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import datetime
 from typing import Annotated
 
 import msgspec
@@ -12,7 +13,7 @@ import typer
 from duto.cli.explain import marked
 from duto.cli.options import AsJson, Url, connect
 from duto.cli.terminal import emit, table
-from duto.control.status import FilterStatus, Status, read_status
+from duto.control.status import FilterStatus, SourceStatus, Status, read_status
 from duto.model.checks import check_pipe_name
 from duto.model.text import amount, counted, duration, one_line, printable
 
@@ -81,6 +82,10 @@ def _lines(found: Status) -> Iterator[str]:
         ]
         rows = [[marked(n, found.constraint), *_cells(f)] for n, f in found.filters.items()]
         yield from ["", *table([headings, *rows], left=2)]
+    if sources := {name: f.source for name, f in found.filters.items() if f.source}:
+        rows = [[name, *_source_cells(source)] for name, source in sources.items()]
+        headings = ["source", "schedule", "last tick", "next tick", "cursor"]
+        yield from ["", *table([headings, *rows], left=5)]
     if remarks := [printable(remark) for remark in _remarks(found)]:
         yield from ["", *remarks]
 
@@ -91,8 +96,19 @@ def _cells(entry: FilterStatus) -> list[str]:
     return [entry.pipe, *(f"{count:,}" for count in counts), *recent]
 
 
+def _source_cells(source: SourceStatus) -> list[str]:
+    cursor = "-" if source.cursor is None else one_line(repr(source.cursor), 60)
+    return [source.schedule, _time(source.last_tick), _time(source.next_tick), cursor]
+
+
+def _time(moment: datetime | None) -> str:
+    return "-" if moment is None else f"{moment.astimezone():%F %T}"
+
+
 def _remarks(found: Status) -> Iterator[str]:
     yield from found.shortages
+    for file in found.edited_files:
+        yield f"A runner serves more than one version of {file}, which was edited. Restart it."
     if found.constraint:
         yield f"* {found.constraint} is the constraint; `duto explain` says why."
     if found.seconds_left:
@@ -107,11 +123,18 @@ def _remarks(found: Status) -> Iterator[str]:
     for name, pipe in found.pipes.items():
         if pipe.held:
             yield f"{name!r} has {counted(pipe.held, 'message')} behind another of the same key."
+        if pipe.batches:
+            yield f"{name!r} counts each sealed batch as one message, and has {pipe.batches:,}."
         if pipe.capacity and pipe.ready + pipe.delayed + pipe.in_flight >= pipe.capacity:
             yield f"{name!r} is full (capacity {pipe.capacity:,})."
     for name, entry in found.filters.items():
         if entry.paused:
             yield f"{name} is paused."
+        if (hold := entry.hold) and hold.cause == "outage":
+            yield f"{name} has held since {_time(hold.since)}: {one_line(hold.error)}"
+            yield f"  It probes next at {_time(hold.until)}, or at once after `duto resume {name}`."
+        elif hold:
+            yield f"{name} holds until {_time(hold.until)}: {one_line(hold.error)}"
         if entry.start_error:
             yield f"{name} cannot start a worker, and keeps trying: {entry.start_error}"
         if entry.open_groups:

@@ -45,7 +45,8 @@ def _lines(found: Trace) -> Iterator[str]:
         )
         yield from ["", heading]
         for line, (_, hop) in zip(lines, placed, strict=True):
-            yield f"{line}  {one_line(hop.error, 100)}".rstrip()
+            remark = f"into batch {hop.batch}" if hop.batch else one_line(hop.error, 100)
+            yield f"{line}  {remark}".rstrip()
     yield ""
     for descendant in found.now:
         yield f"{one_line(descendant.id)} {_STATES[descendant.state]} {descendant.pipe!r}."

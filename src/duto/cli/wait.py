@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
@@ -28,16 +29,18 @@ def wait(
     if timeout is not None:
         check_number("--timeout", timeout, zero=True)
     began, quiet_looks, has_warned = time.monotonic(), 0, False
+    due_by = datetime.now(UTC)
     with progress("Waiting") as advance:
         for found in follow(connect(url), advance):
-            quiet_looks = 0 if work_left(found) else quiet_looks + 1
+            left = work_left(found) or _ticks_due(found, due_by)
+            quiet_looks = 0 if left else quiet_looks + 1
             # A plain queue's counts are not one snapshot, so a message can slip between them.
             if quiet_looks >= (3 if found.runners is None else 1):
                 break
             waited = time.monotonic() - began
             if not quiet_looks and waited > (math.inf if timeout is None else timeout):
                 raise DutoError(
-                    f"After {timeout:g} s, {counted(work_left(found), 'message')} still wait. "
+                    f"After {timeout:g} s, {counted(left, 'message')} still wait. "
                     "`duto status` shows where."
                 )
             if found.runners == 0 and waited > NO_RUNNER_SECONDS and not has_warned:
@@ -53,6 +56,12 @@ def finish(pipes_with_dead_letters: list[str]) -> None:
         say(f"{pipe!r} holds dead letters: see `duto dead list {pipe}`.")
     if pipes_with_dead_letters:
         raise typer.Exit(HAS_DEAD_LETTERS)
+
+
+def _ticks_due(found: Status, due_by: datetime) -> int:
+    """Later ticks are not waited for."""
+    sources = [f.source for f in found.filters.values() if f.source and not f.paused]
+    return sum(source.next_tick is not None and source.next_tick <= due_by for source in sources)
 
 
 def work_left(found: Status) -> int:
@@ -76,6 +85,6 @@ def follow(locator: Locator, advance: Advance) -> Iterator[Status]:
         remark = (
             f"hops; about {duration(found.seconds_left)} left" if found.seconds_left else "hops"
         )
-        advance(done, done + work_left(found), remark)
+        advance(done, None if found.has_unknown_total else done + work_left(found), remark)
         yield found
         time.sleep(min(max(LOOK_SECONDS, 20 * took), 2.0))

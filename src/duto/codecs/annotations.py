@@ -1,5 +1,6 @@
 """Reading type annotations, however a Python version spells them."""
 
+import re
 import typing
 from collections.abc import Iterator
 from contextlib import suppress
@@ -89,6 +90,18 @@ def mentioned(annotation: Any) -> Iterator[Any]:
         if is_model(cls) or is_typed_dict(cls):
             with suppress(NameError):  # Nothing can be annotated with such a class.
                 pending += field_types(each).values()
+
+
+def shape_of(annotation: Any) -> str:
+    """Differs between annotations that may take different bodies, and not between processes."""
+    described = [repr(annotation)]
+    for cls in mentioned(annotation):
+        if is_model(cls) or is_typed_dict(cls):
+            with suppress(NameError):
+                described.append(repr(getattr(cls, "model_fields", None) or fields_of(cls)))
+        described += getattr(cls, "__members__", ())
+    # A script's classes are in `__main__` or not, as it was run or imported.
+    return re.sub(r"\b(?:[A-Za-z_]\w*\.)+| at 0x\w+", "", " ".join(described))
 
 
 def is_typed_dict(cls: Any) -> bool:

@@ -13,6 +13,7 @@ from duto.codecs.annotations import class_of, is_typed_dict, members, mentioned,
 from duto.codecs.custom import NO_CODECS, Codecs
 from duto.codecs.models import is_model, is_pydantic
 from duto.codecs.notes import MARK, NOTE, VALUE, Vocabulary, has_notes, without_notes
+from duto.model.batches import BATCH, members_of
 from duto.model.envelope import BYTES, JSON, MSGPACK, TEXT
 
 if TYPE_CHECKING:
@@ -152,6 +153,9 @@ class Decoder:
         return self._convert.as_given(value)
 
     def _decode(self, body: bytes, content_type: str, hint: str | None) -> Any:
+        if content_type == BATCH:
+            values = [decode(e.body, e.content_type, None, e.hint) for e in members_of(body)]
+            return self.from_plain(values, None)
         is_raw = content_type not in PARSERS
         if is_raw:
             if hint is not None and has_notes(hint):

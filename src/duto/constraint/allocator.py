@@ -143,8 +143,11 @@ class Allocator:
             totals, capacity = model.filters[pipe].totals, self._plan.pipes[pipe].capacity
             on_hand = totals.backlog + totals.in_flight
             is_source = not any(f.pipe in model.visits for f in self._topology.feeders(pipe))
-            if totals.backlog >= BACKLOG_LIMIT or (
-                is_source and capacity and on_hand > capacity / 2
+            has_more = self._specs[pipe].source and on_hand  # Of a total that nobody knows.
+            if (
+                has_more
+                or totals.backlog >= BACKLOG_LIMIT
+                or (is_source and capacity and on_hand > capacity / 2)
             ):
                 return math.inf
             waiting += on_hand / visits

@@ -79,7 +79,7 @@ def diagnose(
         entered = max(seen.filters[pipe].rate / visits for pipe, visits in model.visits.items())
         return Diagnosis(model, Bound(entered, Limit.INPUT, None), entered)
     cause = _cause(model, bounds)
-    if is_thin and cause.limit in (Limit.WORKERS, Limit.CPU, Limit.BROKER):
+    if is_thin and cause.limit in (Limit.WORKERS, Limit.CPU, Limit.BROKER, Limit.LIMIT):
         return None
     return Diagnosis(model, cause, _throughput(model, cause))
 
@@ -103,7 +103,7 @@ def _window(history: Sequence[Sample], *, is_live: bool) -> Sequence[Sample]:
 def _state(sample: Sample) -> object:
     return (
         [
-            (f.workers, f.is_starting, f.share(Activity.PAUSED) > 0.5)
+            (f.workers, f.is_starting, f.share(Activity.PAUSED, Activity.FAILING) > 0.5)
             for f in sample.filters.values()
         ],
         any(has_work(f) for f in sample.filters.values()),
@@ -116,11 +116,13 @@ def _cause(model: Model, bounds: list[Bound]) -> Bound:
     near = [bound for bound in bounds if bound.throughput <= bounds[0].throughput * CLOSE]
     order = [
         Limit.PAUSED,
+        Limit.FAILING,
         Limit.OUTPUT,
         Limit.KEY,
         Limit.RATE,
         Limit.BROKER,
         Limit.CPU,
+        Limit.LIMIT,
         Limit.DEPENDENCY,
     ]
     for limit in order:

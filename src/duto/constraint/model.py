@@ -23,6 +23,8 @@ class Limit(StrEnum):
     OUTPUT = "output"
     BROKER = "broker"
     INPUT = "input"
+    FAILING = "failing"
+    LIMIT = "limit"
     UNKNOWN = "unknown"
 
 
@@ -100,7 +102,8 @@ class Model:
             capacity, profile = self.capacity(pipe, workers[pipe]), self.profiles[pipe]
             ceiling = self.filters[pipe].ceiling
             waits = profile.cpu < profile.service / 2
-            if workers[pipe] >= most[pipe] or (ceiling and workers[pipe] >= ceiling.workers):
+            allowed = min(most[pipe], self.filters[pipe].spec.useful_workers)
+            if workers[pipe] >= allowed or (ceiling and workers[pipe] >= ceiling.workers):
                 goal = min(goal, capacity)
                 growing.remove(pipe)
             elif capacity >= goal * (HEADROOM if waits else 0.97):
@@ -112,6 +115,12 @@ class Model:
     def _own_limits(self, observed: Observed) -> Iterator[tuple[float, Limit]]:
         if observed.share(Activity.PAUSED) > 0.5:
             yield 0.0, Limit.PAUSED
+        if observed.share(Activity.FAILING) > 0.3:
+            yield observed.rate, Limit.FAILING
+        if observed.spec.limit and observed.profile:
+            is_at_limit = observed.share(Activity.LIMIT) > 0.1 and observed.rate > 0
+            most = observed.spec.limit / observed.profile.service
+            yield min(most, observed.rate if is_at_limit else math.inf), Limit.LIMIT
         if observed.spec.rate is not None:
             # Other runners may hold the rest of the allowance.
             is_throttled = observed.share(Activity.RATE) > 0.1 and observed.rate > 0

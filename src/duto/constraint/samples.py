@@ -23,6 +23,8 @@ class Activity(StrEnum):
     KEY = "key"
     PAUSED = "paused"
     BROKER = "broker"
+    FAILING = "failing"
+    LIMIT = "limit"
 
 
 class Profile(Struct, frozen=True):
@@ -67,6 +69,8 @@ class FilterSample(Struct, omit_defaults=True):
     backlog: int = 0
     in_flight: int = 0
     full_pipe: str | None = None
+    error: str | None = None
+    """Of its latest hold."""
     profile: Profile | None = None
     """Carried forward, so that it outlives the filter's last message."""
     ceiling: Ceiling | None = None
@@ -133,6 +137,7 @@ def total(samples: Iterable[FilterSample]) -> FilterSample:
         for name in ("workers", "longest_call", "backlog", "in_flight", "profile", "ceiling"):
             setattr(summed, name, getattr(sample, name))
         summed.full_pipe = sample.full_pipe or summed.full_pipe
+        summed.error = sample.error or summed.error
         for activity, seconds in sample.time.items():
             time[activity] += seconds
         outputs.update(sample.outputs)

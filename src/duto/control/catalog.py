@@ -1,5 +1,6 @@
 """What runners record in a store, so that commands need no code."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,13 +9,19 @@ from msgspec import Struct
 
 from duto.brokers import redact
 from duto.brokers.interface import Queue, Store
+from duto.control.holds import holds_in
 from duto.errors import UsageError
+from duto.model.envelope import new_id
+from duto.model.holds import PREFIX as HOLD_PREFIX
 from duto.model.plan import FilterSpec, PipeOptions, Plan
-from duto.model.records import Write
+from duto.model.records import Value, Write
 from duto.model.text import did_you_mean, listed
 from duto.model.topology import Topology
 
 T = TypeVar("T")
+
+_PUBLISHED = "published"
+_PROMPT_SECONDS = 60
 
 
 class RecordedFilter(Struct):
@@ -36,25 +43,46 @@ class RunnerNote(Struct):
     """By pipe, for the filters whose new workers fail to start."""
     is_loading: bool = False
     """Its first workers are still loading the filters."""
+    shapes: dict[str, str] = {}
+    """By pipe: a digest of what its filter's annotations accept."""
+    edited_files: list[str] = []
+    """Those of which its workers have imported more than one version."""
 
 
-class Catalog:
-    """One reading. Each is JSON, in the named value `KIND/PIPE`; fields are only ever added."""
+class Controls:
+    """What can change while runners work. It is cheap to read, however many filters there are."""
+
+    prefixes: tuple[str, ...] = ("paused/", "scaled/", "prompt/", HOLD_PREFIX, _PUBLISHED)
 
     def __init__(self, broker: Queue) -> None:
         self._broker = broker
-        self._values = broker.values(["filter/", "pipe/", "paused/", "scaled/"])
-        self.filters = self._read("filter", RecordedFilter)
-        self.pipes = self._read("pipe", PipeOptions)
+        self._values = broker.values(self.prefixes)
         self.paused = set(self._read("paused", bool))
         self.scaled = self._read("scaled", int)
+        self.prompts = self._read("prompt", str)
+        """By the pipe of a source: an id that changes when an operator gives it work."""
+        self.holds = holds_in(self._values)
+        self.edition = self._values.get(_PUBLISHED, Value()).data
+        """Changes whenever the records of filters and pipes may have."""
 
     def _read(self, kind: str, type: type[T]) -> dict[str, T]:
+        decode = msgspec.json.Decoder(type).decode
         return {
-            name.removeprefix(f"{kind}/"): msgspec.json.decode(value.data, type=type)
+            name.removeprefix(f"{kind}/"): decode(value.data)
             for name, value in self._values.items()
             if name.startswith(f"{kind}/")
         }
+
+
+class Catalog(Controls):
+    """One reading. Each is JSON, in the named value `KIND/PIPE`; fields are only ever added."""
+
+    prefixes = ("filter/", "pipe/", *Controls.prefixes)
+
+    def __init__(self, broker: Queue) -> None:
+        super().__init__(broker)
+        self.filters = self._read("filter", RecordedFilter)
+        self.pipes = self._read("pipe", PipeOptions)
 
     @property
     def topology(self) -> Topology:
@@ -72,9 +100,9 @@ class Catalog:
 
     def names(self) -> dict[str, str]:
         """Each filter's name by its pipe, with the pipeline's in front if two share one."""
-        plain = [recorded.spec.name for recorded in self.filters.values()]
+        plain = Counter(recorded.spec.name for recorded in self.filters.values())
         return {
-            pipe: r.spec.name if plain.count(r.spec.name) == 1 else f"{r.pipeline}/{r.spec.name}"
+            pipe: r.spec.name if plain[r.spec.name] == 1 else f"{r.pipeline}/{r.spec.name}"
             for pipe, r in self.filters.items()
         }
 
@@ -107,6 +135,8 @@ class Catalog:
             url = options.url and redact(options.url)
             blobs = options.blobs and redact_blobs(options.blobs)
             changes[f"pipe/{pipe}"] = msgspec.structs.replace(options, url=url, blobs=blobs)
+        if isinstance(self._broker, Store):
+            changes[_PUBLISHED] = new_id()
         self._write(changes)
 
     def _write(self, changes: dict[str, object]) -> None:
@@ -116,6 +146,11 @@ class Catalog:
                 for name, new in changes.items()
             ]
         )
+
+
+def prompt(broker: Queue, pipe: str) -> None:
+    """Tell runners that a source has work, since one that sleeps is seldom looked at."""
+    broker.write([Write(f"prompt/{pipe}", msgspec.json.encode(new_id()), keep=_PROMPT_SECONDS)])
 
 
 def live_runners(broker: Queue) -> list[RunnerNote]:

@@ -3,7 +3,8 @@
 import re
 import time
 from collections import defaultdict
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 import msgspec
 from msgspec import Struct
@@ -66,11 +67,16 @@ def kind_of(error: str) -> str:
     return _PARTICULARS.sub(lambda found: found[1] or "…", one_line(error))
 
 
-def summarise(broker: Queue, pipe: str, total: int) -> DeadSummary:
+def _letters(broker: Queue, pipes: Sequence[str]) -> Iterator[DeadLetter]:
+    """Of a pipe, and of its batches if it is collected."""
+    return chain.from_iterable(map(broker.dead_letters, pipes))
+
+
+def summarise(broker: Queue, pipes: Sequence[str], total: int) -> DeadSummary:
     """The caller gives the `total`, since to count again would count the waiting messages too."""
     by_kind: dict[str, list[Listed]] = defaultdict(list)
     deadline = None
-    for letter in islice(broker.dead_letters(pipe), LETTERS_GROUPED):
+    for letter in islice(_letters(broker, pipes), LETTERS_GROUPED):
         envelope, error = letter.envelope, one_line(letter.error)
         by_kind[kind_of(letter.error)].append(
             Listed(envelope.id, envelope.trace, error, letter.attempts, letter.died_at)
@@ -90,13 +96,13 @@ def summarise(broker: Queue, pipe: str, total: int) -> DeadSummary:
     return DeadSummary(total, groups[:GROUPS_LISTED])
 
 
-def ids_of_kind(broker: Queue, pipe: str, kind: str) -> list[str]:
-    return [dead.envelope.id for dead in broker.dead_letters(pipe) if kind_of(dead.error) == kind]
+def ids_of_kind(broker: Queue, pipes: Sequence[str], kind: str) -> list[str]:
+    return [dead.envelope.id for dead in _letters(broker, pipes) if kind_of(dead.error) == kind]
 
 
-def open_letter(location: Location, id: str) -> Opened:
+def open_letter(location: Location, pipes: Sequence[str], id: str) -> Opened:
     def find(broker: Queue) -> DeadLetter | None:
-        return next((d for d in broker.dead_letters(location.pipe) if d.envelope.id == id), None)
+        return next((d for d in _letters(broker, pipes) if d.envelope.id == id), None)
 
     if (letter := location.call(find)) is None:
         raise UsageError(

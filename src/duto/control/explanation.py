@@ -28,6 +28,8 @@ class Explanation(Struct, kw_only=True):
     recommended: dict[str, int] = {}
     next: str | None = None
     """The filter that would be the constraint then."""
+    error: str | None = None
+    """With the limit `failing`: what the constraint's calls raise."""
     is_live: bool = False
     summary: str
     advice: str
@@ -80,6 +82,8 @@ def _describe(diagnosis: Diagnosis, names: Mapping[str, str], is_live: bool) -> 
     wording = Wording(diagnosis, names, is_live=is_live)
     recommended = diagnosis.recommend()
     following = diagnosis.next_bound(recommended)
+    cause = diagnosis.cause
+    is_failing = cause.limit is Limit.FAILING
     return Explanation(
         constraint=names.get(diagnosis.cause.pipe or ""),
         limit=diagnosis.cause.limit,
@@ -87,6 +91,7 @@ def _describe(diagnosis: Diagnosis, names: Mapping[str, str], is_live: bool) -> 
         predicted=diagnosis.predict(recommended),
         recommended={names[pipe]: workers for pipe, workers in recommended.items()},
         next=names.get(following.pipe or "") if following else None,
+        error=diagnosis.model.filters[str(cause.pipe)].totals.error if is_failing else None,
         is_live=is_live,
         summary=wording.summary(),
         advice=wording.advice(recommended),

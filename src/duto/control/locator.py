@@ -124,6 +124,13 @@ class Locator:
             options = self._placed(self.catalog().options(pipe))
         return Location(pipe, options.url or self.url, options, self.connections)
 
+    def with_batches(self, pipe: str) -> list[Location]:
+        """A pipe as users see it: if it is collected, its batches are in it too."""
+        spec, is_known = self.filters.get(pipe), pipe in self._declared or self.sandbox
+        if spec is None and not is_known and (recorded := self.catalog().filters.get(pipe)):
+            spec = recorded.spec
+        return list(map(self.locate, [pipe, *(spec.to if spec and spec.seals else ())]))
+
     def locate_on(self, url: str, pipe: str) -> Location | None:
         """If it is on that broker."""
         if pipe not in self._declared and self.catalog().pipes.get(pipe, PipeOptions()).url:

@@ -15,6 +15,7 @@ from duto.control.locator import Locator
 from duto.control.runs import latest_run
 from duto.control.status import PipeStatus, Status, read_status
 from duto.errors import UsageError
+from duto.model.batches import PIPE_SUFFIX
 from duto.model.checks import check_whole
 from duto.model.plan import MAX_WORKERS
 
@@ -60,7 +61,10 @@ def read_overview(locator: Locator, more_pipes: Iterable[str] = ()) -> Overview:
         elif entry.pipe in status.pipes:
             pace = entry.recent.rate if entry.recent else 0.0
             depth = status.pipes[entry.pipe]
-            overview.desired[name] = _desired(measured.get(entry.pipe), pace, depth)
+            observed = measured.get(
+                entry.pipe if depth.batches is None else entry.pipe + PIPE_SUFFIX
+            )
+            overview.desired[name] = _desired(observed, pace, depth)
     return overview
 
 
@@ -77,11 +81,12 @@ def predict(locator: Locator, workers: Mapping[str, int]) -> Explanation:
 
 
 def _desired(observed: Observed | None, pace: float, depth: PipeStatus) -> int:
-    claimable = depth.ready - depth.held
+    claimable = depth.ready - depth.held if depth.batches is None else depth.batches
     least = int(claimable + depth.in_flight + depth.delayed > 0)
     if observed is None or observed.profile is None:
         return least
     spec = observed.spec
     wanted = min(pace + claimable / CLEARING_SECONDS, spec.rate or math.inf)
     workers = math.ceil(wanted * observed.profile.service / spec.concurrency)
+    workers = min(workers, spec.useful_workers)
     return max(least, min(workers, observed.ceiling.workers if observed.ceiling else MAX_WORKERS))

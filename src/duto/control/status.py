@@ -1,20 +1,28 @@
 """How much is in each pipe, and how each filter is doing."""
 
+import math
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from duto.brokers.interface import Queue, Store
+from duto.codecs import decode
 from duto.constraint.diagnosis import Diagnosis
 from duto.control.catalog import Catalog, live_runners
 from duto.control.locator import Locator
 from duto.control.measurements import Measurements, measure
 from duto.control.runs import latest_run
-from duto.model.plan import PipeOptions
+from duto.control.sources import read_cursors, read_standings
+from duto.model.holds import Hold
+from duto.model.plan import FilterSpec, PipeOptions
 from duto.model.records import Depth, Tally
 from duto.model.topology import Topology
+from duto.system import clock
 
 GROUPS_SHOWN = 10
 DEAD_LETTERS_SEARCHED = 1000
@@ -28,6 +36,25 @@ class PipeStatus(Struct):
     held: int
     """How many of those ready wait behind another message of their key."""
     capacity: int | None
+    batches: int | None = None
+    """If it is collected: how many of its messages are sealed batches, which each count once."""
+
+
+class SourceStatus(Struct, kw_only=True):
+    schedule: str
+    cursor: Any = None
+    """As plain values. That of a watched folder is not shown."""
+    last_tick: datetime | None = None
+    next_tick: datetime | None = None
+    """In the past if it is due, and `None` if there is none or that is not known."""
+
+
+class HoldStatus(Struct, kw_only=True):
+    cause: Literal["outage", "pause"]
+    error: str
+    since: datetime
+    until: datetime
+    """The end of a pause. In an outage, the time of the next probe."""
 
 
 class DeadPart(Struct):
@@ -61,6 +88,8 @@ class FilterStatus(Struct, kw_only=True):
     oldest_groups: list[OpenGroup] = []
     start_error: str | None = None
     """Why a runner cannot start a new worker for it. The runner keeps trying."""
+    source: SourceStatus | None = None
+    hold: HoldStatus | None = None
 
 
 class Status(Struct, kw_only=True):
@@ -76,6 +105,14 @@ class Status(Struct, kw_only=True):
     seconds_left: float | None = None
     shortages: list[str] = []
     """For each broker that is full, or nearly: the cause and the remedy."""
+    edited_files: list[str] = []
+    """Those of which a live runner's workers have imported more than one version."""
+
+    @property
+    def has_unknown_total(self) -> bool:
+        """A source is at work, and only it knows how much more it will give."""
+        pipes = [self.pipes[f.pipe] for f in self.filters.values() if f.source]
+        return any(pipe.ready + pipe.delayed + pipe.in_flight for pipe in pipes)
 
 
 def read_status(locator: Locator, more_pipes: Iterable[str] = ()) -> Status:
@@ -83,13 +120,16 @@ def read_status(locator: Locator, more_pipes: Iterable[str] = ()) -> Status:
     topology = Topology([*locator.filters.values(), *catalog.topology.readers.values()])
     names = {pipe: spec.name for pipe, spec in topology.readers.items()} | catalog.names()
     own = locator.pipes
-    known = [pipe for spec in topology.in_flow_order() for pipe in (spec.pipe, *spec.to)]
+    known = [pipe for spec in topology.in_flow_order() for pipe in (spec.pipe, *spec.written_pipes)]
     known += sorted({*own, *more_pipes, *locator.call(_stored_pipes)})
     options = dict.fromkeys(known, PipeOptions())
     options |= {pipe: catalog.pipes[pipe] for pipe in known if pipe in catalog.pipes} | own
     # A recorded URL has no credentials, so only the code's own can be followed.
     elsewhere = {pipe: o.url for pipe, o in options.items() if o.url and pipe not in own}
     urls = {pipe: o.url or locator.url for pipe, o in options.items() if pipe not in elsewhere}
+    specs = [spec for spec in topology.in_flow_order() if not spec.seals]
+    # Before the depths, so that a tick that ends meanwhile shows as due, or by its outputs.
+    sources = locator.call(partial(_sources, specs))
     depths: dict[str, Depth] = {}
     shortages = []
     for url in dict.fromkeys([locator.url, *urls.values()]):
@@ -109,11 +149,14 @@ def read_status(locator: Locator, more_pipes: Iterable[str] = ()) -> Status:
         elsewhere=elsewhere,
         loading=sum(runner.is_loading for runner in runners),
         shortages=shortages,
+        edited_files=sorted({file for runner in runners for file in runner.edited_files}),
     )
-    for spec in topology.in_flow_order():
-        tally = (tallies or {}).get(spec.pipe, Tally())
+    for spec in specs:
+        tally = (tallies or {}).get(spec.declared_pipe, Tally())
+        if spec.collects in status.pipes and spec.pipe in status.pipes:
+            _add_batches(status.pipes[spec.declared_pipe], status.pipes.pop(spec.pipe))
         entry = status.filters[names[spec.pipe]] = FilterStatus(
-            pipe=spec.pipe,
+            pipe=spec.declared_pipe,
             to=spec.to,
             workers=sum(runner.workers.get(spec.pipe, 0) for runner in runners),
             processed=tally.processed,
@@ -121,6 +164,8 @@ def read_status(locator: Locator, more_pipes: Iterable[str] = ()) -> Status:
             failed=tally.failed,
             paused=spec.pipe in catalog.paused,
             start_error=start_errors.get(spec.pipe),
+            source=sources.get(spec.pipe),
+            hold=_hold_status(catalog.holds.get(spec.pipe)),
         )
         if tallies is None:
             entry.workers = entry.processed = entry.dropped = entry.failed = None
@@ -130,9 +175,49 @@ def read_status(locator: Locator, more_pipes: Iterable[str] = ()) -> Status:
             region = [pipe for pipe in topology.region(spec) if depths.get(pipe, Depth()).dead]
             locator.connections.call(urls[spec.pipe], partial(_add_groups, entry, region))
     if diagnosis is not None:
-        status.constraint = names.get(diagnosis.cause.pipe or "")
-        status.seconds_left = _seconds_left(diagnosis, depths)
+        narrowest = topology.readers.get(diagnosis.cause.pipe or "")
+        if narrowest is not None:
+            status.constraint = names[narrowest.to[0] if narrowest.seals else narrowest.pipe]
+        if not status.has_unknown_total and not any(f.hold for f in status.filters.values()):
+            status.seconds_left = _seconds_left(diagnosis, depths)
     return status
+
+
+def _add_batches(pipe: PipeStatus, batches: PipeStatus) -> None:
+    pipe.batches = batches.ready + batches.delayed + batches.in_flight + batches.dead
+    for state in ("ready", "delayed", "in_flight", "dead"):
+        setattr(pipe, state, getattr(pipe, state) + getattr(batches, state))
+
+
+def _sources(specs: list[FilterSpec], broker: Queue) -> dict[str, SourceStatus]:
+    sources = {spec.pipe: spec.source for spec in specs if spec.source}
+    standings = read_standings(broker, list(sources))
+    cursors = read_cursors(broker, [pipe for pipe, source in sources.items() if not source.watch])
+    found, now = {}, clock.wall()
+    for pipe, source in sources.items():
+        standing, watch = standings[pipe], source.watch
+        schedule = str(standing.timetable.schedule if standing.timetable else source.schedule)
+        found[pipe] = SourceStatus(
+            schedule=f"watches {Path(watch.folder, watch.pattern)}" if watch else schedule,
+            last_tick=_moment(standing.last.at),
+            next_tick=_moment(standing.next_tick(now, now)),
+        )
+        if cursor := cursors.get(pipe):
+            found[pipe].cursor = decode(cursor.body, cursor.content_type, None, cursor.hint)
+    return found
+
+
+def _hold_status(hold: Hold | None) -> HoldStatus | None:
+    if hold is None or hold.is_over(clock.wall()):
+        return None
+    since, until = (
+        datetime.fromtimestamp(max(at, hold.since), UTC) for at in (hold.since, hold.until)
+    )
+    return HoldStatus(cause=hold.cause, error=hold.error, since=since, until=until)
+
+
+def _moment(seconds: float | None) -> datetime | None:
+    return None if seconds in (None, math.inf) else datetime.fromtimestamp(seconds or 0, UTC)
 
 
 def _stored_pipes(broker: Queue) -> list[str]:

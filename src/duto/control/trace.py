@@ -11,12 +11,15 @@ from duto.brokers.interface import Queue, Store
 from duto.control.catalog import Catalog
 from duto.errors import UsageError
 from duto.model import history
+from duto.model.batches import PIPE_SUFFIX
 from duto.model.envelope import Envelope, derived_id, qualified_id, trace_of
 from duto.model.history import Ending, Step, StepBatch
 from duto.model.jobs import group_of
 
 MESSAGES_SEARCHED = 20_000
 """In each pipe, and again among its dead letters."""
+
+BATCHES_FOLLOWED = 20
 
 _decode = msgspec.msgpack.Decoder(list[StepBatch]).decode
 
@@ -33,6 +36,8 @@ class Hop(Struct, kw_only=True):
     pipe: str
     started_at: float
     error: str
+    batch: str | None = None
+    """The id of the batch that this hop sealed the message into."""
 
 
 class Descendant(Struct):
@@ -72,12 +77,17 @@ def read_trace(broker: Queue, wanted: str) -> Trace:
         tried = list(_tries(broker, trace))
     if not tried:
         return _before_any_hop(broker, wanted)
+    _follow_batches(broker, trace, tried)
     tried.reverse()  # Into the order of their commits, which settles ties.
     tried.sort(key=lambda pair: pair[0].started_at)
     given = {
-        derived_id(qualified_id(step.id, step.fingerprint), trace, position, pipe): (step.id, pipe)
+        derived_id(qualified_id(step.id, step.fingerprint), own, position, pipe): (step.id, pipe)
         for _, step in tried
+        for own in [trace if step.id == trace else trace_of(step.id)]
         for position, pipe in enumerate(step.outputs)
+    }
+    given |= {
+        hop.batch: (hop.id, hop.pipe + PIPE_SUFFIX) for hop, _ in reversed(tried) if hop.batch
     }
     last_tries: dict[tuple[str, str], Hop] = {}  # Other programs may give one id to many bodies.
     for hop, step in tried:
@@ -88,10 +98,21 @@ def read_trace(broker: Queue, wanted: str) -> Trace:
         last_tries[hop.id, step.fingerprint] = hop
     hops = [hop for hop, _ in tried]
     ids = {hop.id for hop in hops}
-    is_partial = any(hop.id != trace and hop.parent not in ids for hop in hops)
+    # A batch of several traces' messages begins a trace of its own.
+    roots = [hop for hop in hops if hop.id != trace and hop.parent not in ids]
+    is_partial = any(trace in ids or not hop.pipe.endswith(PIPE_SUFFIX) for hop in roots)
     now = _descendants(broker, list(last_tries.values()), given, is_partial)
     _mark_replies(broker, trace, now)
     return Trace(trace, hops, now, is_partial)
+
+
+def _follow_batches(store: Store, trace: str, tried: list[tuple[Hop, Step]]) -> None:
+    """Add the hops of the batches that its messages went into, and of what came of those."""
+    followed = {trace}
+    for hop, _ in tried:  # It grows meanwhile.
+        if hop.batch and trace_of(hop.batch) not in followed and len(followed) <= BATCHES_FOLLOWED:
+            followed.add(trace_of(hop.batch))
+            tried += _tries(store, trace_of(hop.batch))
 
 
 def _mentioning(store: Store, text: str) -> Iterator[StepBatch]:
@@ -127,6 +148,7 @@ def _tries(store: Store, trace: str) -> Iterator[tuple[Hop, Step]]:
                     pipe=batch.pipe,
                     started_at=max(started_at, step.sent_at),
                     error=step.error,
+                    batch=batch.sealed_into,
                 )
                 yield hop, step
 

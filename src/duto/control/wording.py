@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from duto.constraint.diagnosis import Diagnosis
 from duto.constraint.model import Bound, Limit
 from duto.constraint.samples import Activity
-from duto.model.text import amount, counted, duration
+from duto.model.text import amount, counted, duration, one_line
 
 _REMEDIES = {
     Limit.CPU: "Make {name} cheaper, or run it on more machines: `duto run APP --only {name}`.",
@@ -15,6 +15,8 @@ _REMEDIES = {
     Limit.PAUSED: "Run `duto resume {name}`.",
     Limit.OUTPUT: "Empty {full!r} faster, or raise its capacity.",
     Limit.BROKER: "Workers cannot help. Pass fewer, larger messages, or merge cheap filters.",
+    Limit.FAILING: "It carries on when what it calls does. `duto resume {name}` tries at once.",
+    Limit.LIMIT: "More workers would only wait. Raise its limit=, or make each call quicker.",
     Limit.INPUT: "Nothing needs tuning.",
 }
 _NEXT = {
@@ -25,6 +27,8 @@ _NEXT = {
     Limit.DEPENDENCY: "what {name} calls",
     Limit.PAUSED: "the pause of {name}",
     Limit.OUTPUT: "the full output of {name}",
+    Limit.FAILING: "the hold of {name}",
+    Limit.LIMIT: "the calls of {name} that may run at once",
     Limit.BROKER: "the broker",
 }
 
@@ -58,6 +62,11 @@ class Wording:
             return self._more_workers(recommended)
         full = self._model.filters[self._cause.pipe].totals.full_pipe if self._cause.pipe else None
         remedy = _REMEDIES[self._cause.limit].format(name=self._name, full=full)
+        if (
+            self._cause.limit is Limit.LIMIT
+            and self._model.filters[str(self._cause.pipe)].spec.source
+        ):
+            remedy = "Read more in each tick, or leave the slow part to a filter after it."
         if (following := self._diagnosis.next_bound(self._model.workers)) is None:
             return remedy
         return (
@@ -83,6 +92,14 @@ class Wording:
                 )
             case Limit.RATE:
                 return f"it is held to rate={observed.spec.rate:g} messages a second"
+            case Limit.FAILING:
+                return f"it holds, as its calls fail ({one_line(observed.totals.error or '', 200)})"
+            case Limit.LIMIT if observed.spec.source:
+                return "a source makes one call at a time"
+            case Limit.LIMIT:
+                return f"it is held to limit={observed.spec.limit} calls at once"
+            case Limit.KEY if not observed.spec.ordered:
+                return "its messages wait for the limit or the rate of their key"
             case Limit.KEY:
                 return "its messages run in order by key, and most wait behind a few keys"
             case Limit.DEPENDENCY if observed.ceiling:

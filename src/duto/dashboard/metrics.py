@@ -39,6 +39,12 @@ class _Snapshot(Collector):
         yield from self._pipes()
         paused = {name: entry.paused for name, entry in self._status.filters.items()}
         yield _by_filter("paused", "1 while it is paused.", paused)
+        filters = self._status.filters.items()
+        held = {name: entry.hold is not None for name, entry in filters}
+        yield _by_filter("held", "1 while it holds for an outage or a Pause.", held)
+        ticks = {name: f.source.last_tick for name, f in filters if f.source}
+        times = {name: tick.timestamp() for name, tick in ticks.items() if tick}
+        yield _by_filter("last_tick_timestamp_seconds", "When a source's last tick was due.", times)
         if self._status.runners is not None:
             yield GaugeMetricFamily("duto_runners", "Live runners.", self._status.runners)
             yield from self._filters()

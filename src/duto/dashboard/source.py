@@ -65,12 +65,12 @@ class Source:
         total = pipes[pipe].dead if pipe in pipes else 0
         return await self._answers.get(
             ("dead", pipe),
-            lambda: self._locate(pipe).call(lambda b: dead.summarise(b, pipe, total)),
+            lambda: self._locate(pipe).call(lambda b: dead.summarise(b, self._pipes(pipe), total)),
         )
 
     async def dead_letter(self, pipe: str, id: str) -> dead.Opened:
         return await self._answers.get(
-            ("dead", pipe, id), lambda: dead.open_letter(self._locate(pipe), id)
+            ("dead", pipe, id), lambda: dead.open_letter(self._locate(pipe), self._pipes(pipe), id)
         )
 
     async def settle_dead(
@@ -81,9 +81,9 @@ class Source:
         def settle() -> int:
             location, chosen = self._locate(pipe), ids
             if kind is not None:
-                chosen = location.call(lambda broker: dead.ids_of_kind(broker, pipe, kind))
+                chosen = location.call(lambda b: dead.ids_of_kind(b, self._pipes(pipe), kind))
             act = actions.retry_dead if action == "retry" else actions.delete_dead
-            return act(location, chosen)
+            return act(self._locator, pipe, chosen)
 
         return await self._change(settle)
 
@@ -103,6 +103,9 @@ class Source:
 
     def _locate(self, pipe: str) -> Location:
         return self._locator.locate(check_pipe_name(pipe))
+
+    def _pipes(self, pipe: str) -> list[str]:
+        return [location.pipe for location in self._locator.with_batches(pipe)]
 
 
 def _probe(broker: Queue) -> object:

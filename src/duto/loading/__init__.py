@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import reduce
 from pathlib import Path
@@ -147,6 +147,20 @@ def class_name(error: BaseException) -> str:
     """With its module, and read past any metaclass."""
     module, name = (vars(type)[key].__get__(type(error)) for key in ("__module__", "__qualname__"))
     return f"{module}.{name}" if type(module) is str and module != "builtins" else str(name)
+
+
+def portable_name(cls: type) -> str:
+    """What a class is called in a worker too, where a script is imported and not run."""
+    module = cls.__module__.removeprefix("_duto_")
+    if module == "__main__" and (file := getattr(sys.modules[module], "__file__", None)):
+        module = Path(file).stem.replace(".", "_")
+    return f"{module}.{cls.__qualname__}"
+
+
+def is_among_classes(error: BaseException, names: Collection[str]) -> bool:
+    """`names` are portable ones. A script may be imported as part of its package."""
+    endings = tuple(f".{name}" for name in names)
+    return any(f".{portable_name(cls)}".endswith(endings) for cls in type(error).__mro__)
 
 
 def user_traceback(error: BaseException) -> str:

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from duto.codecs import BodyTypes, Decoder
-from duto.codecs.annotations import unalias
+from duto.codecs.annotations import members, mentioned, unalias
 from duto.errors import UsageError
 from duto.loading import body_types as type_loading
+from duto.model.arguments import Batch, Tick
 from duto.model.message import Message
 from duto.model.plan import FilterSpec, PipeOptions, Plan
 
@@ -74,7 +75,7 @@ class Signature:
         typed_pipes: Collection[str],
     ) -> None:
         self._pipes, self._types, self._typed_pipes = pipes, types, typed_pipes
-        self._who = f"Filter {spec.name!r}"
+        self._who = f"{'Source' if spec.source else 'Filter'} {spec.declared_name!r}"
         function = function_of(code)
         parameters = list(signature_of(function).parameters.values())
         if inspect.isclass(code):
@@ -91,16 +92,23 @@ class Signature:
             for owner in (code, inner)
             for variable in getattr(owner, "__type_params__", ())
         }
-        annotations = self._annotations(parameters, is_join=spec.of is not None)
-        first = annotations[0]
-        if spec.batch is not None or spec.of is not None:
+        annotations = self._annotations(parameters, spec)
+        self.takes_tick = spec.source is not None and bool(annotations)
+        first = annotations[0] if annotations else Any
+        if spec.seals or spec.collects:
+            first = self._member_of(first)
+        elif spec.batch is not None or spec.of is not None:
             first = self._item_of(first, "a join" if spec.of else "a batch filter")
-        self.input = self._parameter(first, spec.pipe)
+        self.input = (
+            self._cursor_of(first) if spec.source else self._parameter(first, spec.declared_pipe)
+        )
+        """For a source, how to read its cursor. For several messages, how to read each."""
         self.original = (
             self._parameter(annotations[1], spec.of) if spec.of and annotations[1:] else None
         )
         self._of = spec.of
-        self._check_result(spec, function)
+        if not spec.seals:
+            self._check_result(spec, function)
 
     @property
     def split_input(self) -> Parameter:
@@ -122,7 +130,8 @@ class Signature:
                 "Give it a default."
             ) from None
 
-    def _annotations(self, parameters: list[inspect.Parameter], *, is_join: bool) -> list[Any]:
+    def _annotations(self, parameters: list[inspect.Parameter], spec: FilterSpec) -> list[Any]:
+        is_join = spec.of is not None
         given = [p for p in parameters if p.kind in _POSITIONAL][: 1 + is_join]
         given = given or [p for p in parameters if p.kind is p.VAR_POSITIONAL]
         required = [
@@ -130,8 +139,11 @@ class Signature:
             for p in parameters
             if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]
-        if not given or any(p not in given for p in required):
+        if spec.source and given and given[0] not in required and not self._is_tick(given[0]):
+            given = []  # As in `def poll(url=url)`.
+        if not (given or spec.source) or any(p not in given for p in required):
             takes = "its parts, and optionally the original" if is_join else "one, the message"
+            takes = "a duto.Tick, or nothing" if spec.source else takes
             raise UsageError(
                 f"{self._who} has the parameters ({', '.join(p.name for p in parameters)}), "
                 f"but must take {takes}. Give any other a default."
@@ -158,6 +170,27 @@ class Signature:
             raise UsageError(f"{self._who} is {kind}, so it takes a list. Annotate it list[T].")
         return _argument_of(annotation)
 
+    def _member_of(self, annotation: Any) -> Any:
+        if annotation in (Any, list, Batch):
+            return Any
+        if typing.get_origin(annotation) not in (Batch, list, Sequence, Iterable, Collection):
+            raise UsageError(f"{self._who} collects many messages. Annotate it duto.Batch[T].")
+        return _argument_of(annotation)
+
+    def _is_tick(self, parameter: inspect.Parameter) -> bool:
+        is_named_so = parameter.name == "tick" or parameter.kind is parameter.VAR_POSITIONAL
+        return is_named_so or Tick in mentioned(self._resolve(parameter.annotation))
+
+    def _cursor_of(self, annotation: Any) -> Parameter:
+        ticks = [a for a in members(annotation) if Tick in (a, typing.get_origin(a))]
+        if annotation is not Any and not ticks:
+            raise UsageError(
+                f"{self._who} is called with its tick. Annotate that duto.Tick[T], where T is the "
+                "type of its cursor."
+            )
+        cursor = _argument_of(ticks[0]) if ticks else Any
+        return self._decoding(Any if cursor is Any else cursor | None, None, is_checked=True)
+
     def _parameter(self, annotation: Any, pipe: str) -> Parameter:
         wants_message = Message in (annotation, typing.get_origin(annotation))
         if wants_message:
@@ -167,9 +200,13 @@ class Signature:
             if is_checked and pipe not in self._types.pipes:
                 raise type_loading.not_at_top_level(f"app.pipe({pipe!r}, type=...)")
             return Parameter(self._types.decoder(pipe, format), wants_message)
+        found = self._decoding(annotation, format, is_checked=is_checked)
+        return found._replace(wants_message=wants_message)
+
+    def _decoding(self, annotation: Any, format: str | None, *, is_checked: bool) -> Parameter:
         try:
             decoder = Decoder(annotation, format, self._types.codecs, is_checked=is_checked)
-            return Parameter(decoder, wants_message)
+            return Parameter(decoder, False)
         except (TypeError, NameError) as error:
             raise UsageError(
                 f"{self._who} has an annotation that no body can fit: {error}. Use a built-in "

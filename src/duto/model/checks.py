@@ -7,7 +7,8 @@ from typing import overload
 
 from duto.errors import MAX_SECONDS, UsageError
 
-_PIPE_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,79}")
+MAX_PIPE_NAME = 80
+_PIPE_NAME = re.compile(rf"[a-zA-Z0-9][a-zA-Z0-9_.-]{{0,{MAX_PIPE_NAME - 1}}}")
 
 Seconds = float | timedelta
 

@@ -76,6 +76,8 @@ class StepBatch(Struct, array_like=True, gc=False):
     """The filter is no sink, so a step with no output was a drop."""
     steps: list[Step]
     plain: PlainSteps | None = None
+    sealed_into: str | None = None
+    """The id of the batch that these messages became."""
 
     def all_steps(self) -> list[Step]:
         return [*self.steps, *(self.plain.steps() if self.plain else ())]

@@ -28,12 +28,18 @@ class Message(Generic[T]):
     ttl: Seconds | None = None
     dedupe: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+    cost: float | None = None
+    """What it counts against a rate, such as tokens. Left out, it is 1."""
+    debounce: Seconds | None = None
+    """Wait this long, and replace the debounced message of this key that still waits."""
     id: str = ""
     """Set by Duto, as are the fields below. The same on every retry."""
     trace: str = ""
     """The id of the message that entered the pipeline."""
     attempt: int = 1
     sent_at: datetime | None = None
+    error: str | None = None
+    """In a pipe that is a filter's `dead_to`: why the message died."""
 
     def __post_init__(self) -> None:
         if self.id:
@@ -55,6 +61,12 @@ class Message(Generic[T]):
                 )
         if self.headers:
             _check_headers(self.headers)
+        if self.cost is not None:
+            check_number("cost", self.cost, zero=False, unit="units of the rate")
+        if self.debounce is not None:
+            check_number("debounce", debounce := in_seconds(self.debounce), zero=False)
+            if ttl is not None and ttl <= debounce:
+                raise UsageError(f"ttl={ttl} would end before debounce={debounce} does.")
 
 
 def _size(what: str, text: object) -> int:
@@ -90,6 +102,7 @@ def delivered(envelope: Envelope, body: Any, attempt: int = 1) -> Message[Any]:
         trace=envelope.trace,
         attempt=attempt,
         sent_at=datetime.fromtimestamp(envelope.sent_at, UTC),
+        error=envelope.error,
     )
 
 
@@ -108,3 +121,21 @@ def apply_settings(message: Message[Any], outgoing: Outgoing) -> None:
         envelope.dedupe = message.dedupe
     if message.delay is not None:
         outgoing.delay = in_seconds(message.delay)
+    if message.cost is not None:
+        envelope.cost = float(message.cost)
+    if message.debounce is not None:
+        outgoing.debounce = float(in_seconds(message.debounce))
+
+
+def check_debounce(outgoing: Outgoing) -> None:
+    """Once all of a debounced message's settings are in place."""
+    envelope = outgoing.envelope
+    if envelope.key is None:
+        raise UsageError("debounce replaces the waiting message of a key, so it needs a key=.")
+    if outgoing.delay or envelope.dedupe is not None:
+        raise UsageError("debounce cannot go with delay or dedupe. Leave one of them out.")
+    if envelope.groups:
+        raise UsageError(
+            "debounce cannot be used in a job, or for a part of a join, since those wait for "
+            "each of their messages."
+        )

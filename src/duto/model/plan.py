@@ -1,12 +1,14 @@
 """A pipeline as plain data, which other processes and the broker's records can hold."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from duto.errors import UsageError
+from duto.model.batches import NAME_SUFFIX
 from duto.model.envelope import DEFAULT_PRIORITY, MAX_BLOB_BYTES
 from duto.model.message import Message
+from duto.model.sources import SourceSpec
 
 DEFAULT_LEASE_SECONDS = 15.0
 DEFAULT_GRACE_SECONDS = 30.0
@@ -38,6 +40,44 @@ class FilterSpec(Struct, frozen=True, kw_only=True):
     rate: float | None = None
     ordered: bool = False
     is_async: bool = False
+    backoffs: tuple[float, ...] = ()
+    """The wait before each retry, if they were listed."""
+    retry_on: tuple[str, ...] | None = None
+    """The qualified names of exception classes, as in `pause_on`."""
+    pause_on: tuple[str, ...] = ()
+    dead_to: str | None = None
+    limit: int | None = None
+    fair: bool = False
+    limit_per_key: int | None = None
+    rate_per_key: float | None = None
+    source: SourceSpec | None = None
+    seals: Literal["any", "by_key"] | None = None
+    """Set for the first half of a `collect`, which makes batches of up to `batch` messages."""
+    collects: str | None = None
+    """Set for the second half: the pipe whose messages its batches hold."""
+
+    @property
+    def declared_pipe(self) -> str:
+        """The one that its user named."""
+        return self.collects or self.pipe
+
+    @property
+    def declared_name(self) -> str:
+        return self.name.removesuffix(NAME_SUFFIX) if self.seals else self.name
+
+    @property
+    def is_limited(self) -> bool:
+        """A message that is claimed ahead of its call would use up some of a limit."""
+        return bool(self.rate or self.limit or self.limit_per_key or self.rate_per_key)
+
+    @property
+    def useful_workers(self) -> int:
+        """More than these would be idle."""
+        return -(-self.limit // self.concurrency) if self.limit else MAX_WORKERS
+
+    @property
+    def written_pipes(self) -> tuple[str, ...]:
+        return self.to if self.dead_to is None else (*self.to, self.dead_to)
 
     @property
     def is_serial(self) -> bool:
@@ -81,9 +121,11 @@ class Traits(Struct, frozen=True):
     def check(self, message: Message[Any], pipe: str) -> None:
         if message.priority not in (None, DEFAULT_PRIORITY) and not message.id:
             self.require("priority", pipe)
-        for feature in ("delay", "ttl", "dedupe"):
+        for feature in ("delay", "ttl", "dedupe", "debounce"):
             if getattr(message, feature):
                 self.require(feature, pipe)
+        if message.cost is not None:
+            self.require("rate", pipe)
 
 
 class BodyPlan(Struct):
@@ -94,6 +136,8 @@ class BodyPlan(Struct):
     """Those with a `type`."""
     read_typed: list[str] = []
     """The pipes whose filter asks for a model."""
+    shapes: dict[str, str] = {}
+    """By pipe: a digest of what its filter's annotations accept."""
     pipeline: CodeRef | None = None
     modules: list[CodeRef] = []
     pickled: bytes | None = None
@@ -141,3 +185,5 @@ class RunOptions(Struct):
     """Log only warnings and errors."""
     first_workers: int = 1
     """How many each filter starts with, within its own bounds."""
+    heartbeat: str | None = None
+    """A file to touch each second."""

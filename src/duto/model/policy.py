@@ -4,7 +4,9 @@ import random
 from enum import IntEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from duto.model.envelope import Outgoing, derived_id
 from duto.model.plan import FilterSpec
 from duto.model.records import Death, Delivery, PutBack
 
@@ -22,6 +24,15 @@ class Verdict(IntEnum):
     DEFER = 2
     CULPRIT_UNKNOWN = 3
     """It shared a call or a worker that failed."""
+    PAUSE = 4
+    OUTAGE = 5
+    """It raised one of `pause_on`, and is retried unless the filter's other calls fail so too."""
+    UNFIT = 6
+    """Its body does not fit the annotation, which may differ in another runner."""
+
+    @property
+    def is_failure(self) -> bool:
+        return self not in (Verdict.DEFER, Verdict.PAUSE)
 
 
 class Failure(Struct, array_like=True):
@@ -35,17 +46,32 @@ class Failure(Struct, array_like=True):
 
 def after_failure(spec: FilterSpec, delivery: Delivery, failure: Failure) -> PutBack | Death:
     delivery.strikes = 0
-    if failure.verdict is Verdict.DEFER:
+    if not failure.verdict.is_failure:
         return PutBack(delivery, failure.delay)
     if failure.verdict is Verdict.CULPRIT_UNKNOWN:
         delivery.alone = True
         return PutBack(delivery)
     delivery.attempts += 1
-    if failure.verdict is Verdict.REJECT or delivery.attempts >= spec.attempts:
+    if failure.verdict in (Verdict.REJECT, Verdict.UNFIT) or delivery.attempts >= spec.attempts:
         return Death(delivery, failure.error, failure.traceback)
-    doubled = spec.backoff * 2.0 ** min(delivery.attempts - 1, 60)
-    # Jitter only adds, so that no try comes sooner than `backoff` says.
-    return PutBack(delivery, min(doubled * _jitter(1, 1.25), MAX_BACKOFF_SECONDS))
+    return PutBack(delivery, _backoff(spec, delivery.attempts))
+
+
+def _backoff(spec: FilterSpec, failures: int) -> float:
+    """Jitter only adds, so that no try comes sooner than `backoff` says."""
+    if spec.backoffs:
+        return spec.backoffs[min(failures, len(spec.backoffs)) - 1] * _jitter(1, 1.1)
+    doubled = spec.backoff * 2.0 ** min(failures - 1, 60)
+    return min(doubled * _jitter(1, 1.25), max(MAX_BACKOFF_SECONDS, spec.backoff))
+
+
+def copy_of_dead(death: Death, pipe: str) -> Outgoing:
+    """For a filter's `dead_to`. It belongs to no job or group, and has none of the limits."""
+    dead = death.delivery.envelope
+    copy = replace(dead, id=derived_id(dead.id, dead.trace, -2, pipe), error=death.error)
+    return Outgoing(
+        pipe, replace(copy, ttl=None, dedupe=None, cost=None, groups=None, original=None)
+    )
 
 
 def expired(delivery: Delivery, now: float) -> Death | None:

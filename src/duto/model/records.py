@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from duto.model.bundle import Bundle
 from duto.model.envelope import MIB, Envelope, Outgoing
 from duto.model.jobs import job_of
+from duto.model.sources import SourceState
 
 CLAIM_BYTES = 8 * MIB
 """A claim or a page of messages ends with the message that takes it past this size.
@@ -52,6 +53,8 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False, tag=2):
     """For a message with `envelope.original`: the parts of its group, sorted by path."""
     part_bundles: list[Bundle] | None = None
     """More of its parts, in any order."""
+    source: SourceState | None = None
+    """For a tick. The runner adds it."""
 
     def parts_bytes(self) -> int:
         bodies = sum(len(part.body) for part in self.parts or ())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from operator import attrgetter
 
 from duto.errors import UsageError
 from duto.model.plan import FilterSpec, PipeOptions
@@ -32,22 +33,23 @@ class Topology:
         return found
 
     def upstream(self, pipe: str) -> set[str]:
-        return {other for other, reached in self._reach.items() if pipe in reached}
+        return set(self._upstream.get(pipe, ()))
 
     @cached_property
-    def _reach(self) -> dict[str, set[str]]:
-        return {pipe: self.downstream(pipe) for pipe in self.readers}
+    def _upstream(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for pipe in self.readers:
+            for reached in self.downstream(pipe):
+                found.setdefault(reached, []).append(pipe)
+        return found
 
-    def guarded_outputs(self, pipes: Mapping[str, PipeOptions]) -> dict[str, dict[str, int]]:
-        """The capacities that can stop each filter. One on an edge of a cycle would deadlock."""
+    def guarded_outputs(self, pipe: str, pipes: Mapping[str, PipeOptions]) -> dict[str, int]:
+        """The capacities that can stop a filter. One on an edge of a cycle would deadlock."""
         return {
-            pipe: {
-                output: capacity
-                for output in spec.to
-                if (capacity := pipes.get(output, PipeOptions()).capacity) is not None
-                and pipe not in self.downstream(output) | {output}
-            }
-            for pipe, spec in self.readers.items()
+            output: capacity
+            for output in self.outputs(pipe)
+            if (capacity := pipes.get(output, PipeOptions()).capacity) is not None
+            and pipe not in self.downstream(output) | {output}
         }
 
     def region(self, join: FilterSpec) -> set[str]:
@@ -79,6 +81,11 @@ class Topology:
                 )
         for outer in self.joins:
             region = self.region(outer)
+            for spec in filter(attrgetter("seals"), map(self.readers.__getitem__, region)):
+                raise UsageError(
+                    f"{spec.declared_name!r} collects the parts of join {outer.name!r}, and would "
+                    "mix those of many groups. Give it batch= instead, which keeps them apart."
+                )
             for inner in self.joins:
                 if inner is outer or inner.pipe not in region:
                     continue

@@ -29,6 +29,8 @@ class Room(NamedTuple):
 
 
 class Producer(Protocol):
+    held: int
+
     def expected_outputs(self, pipe: str) -> float: ...
     def reserved_places(self, pipe: str) -> int: ...
 
@@ -48,11 +50,11 @@ class BackPressure:
         self._destination = destination
         self._is_destination_down = is_destination_down
         self._producers = producers
-        self._capacities = Topology(plan.filters).guarded_outputs(plan.pipes)[spec.pipe]
+        self._capacities = Topology(plan.filters).guarded_outputs(spec.pipe, plan.pipes)
         self._fan_out: dict[str, float] = {}
         is_one_broker = plan.output_url(spec) == plan.url_of(spec.pipe)
         self._growth = Growth(spec.to, removes_input=is_one_broker)
-        self._runners = 1
+        self.runners = 1
         destination.watch_outputs(spec.to, self._capacities)
 
     @property
@@ -60,7 +62,7 @@ class BackPressure:
         return bool(self._capacities)
 
     def share_among(self, runners: int) -> None:
-        self._runners = max(1, runners)
+        self.runners = max(1, runners)
 
     def fan_out(self, pipe: str) -> float:
         """Recent outputs per input."""
@@ -112,7 +114,9 @@ class BackPressure:
         return least
 
     def _share(self, pipe: str) -> float:
-        return (self._capacities[pipe] - self._destination.load(pipe)) / self._runners
+        share = (self._capacities[pipe] - self._destination.load(pipe)) / self.runners
+        # Batches in calls take no room, or this would limit how many can be written at once.
+        return share + self._producers[pipe].held if self._spec.seals else share
 
     def _affordable(self) -> float:
         """How many inputs the broker has the space to take the outputs of."""
@@ -126,4 +130,4 @@ class BackPressure:
         if free <= 0:
             has_outputs_left = any(self._destination.load(pipe) > 0 for pipe in growth.main_pipes)
             free = 0 if has_outputs_left else OVERDRAFT_BYTES
-        return math.ceil(free / each / self._runners)
+        return math.ceil(free / each / self.runners)

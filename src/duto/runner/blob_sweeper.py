@@ -1,14 +1,19 @@
-"""Deleting blobs, in a thread of its own so that slow storage delays no commit."""
+"""Deleting and copying blobs, in a thread of its own so that slow storage delays no commit."""
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
-from duto.blobs import blob_store_of
+from duto.blobs import Writer, blob_store_of, with_body
 from duto.blobs.sweeping import sweep
 from duto.brokers import open_broker
+from duto.errors import DutoError
+from duto.model.envelope import Outgoing
 from duto.model.plan import Plan
+from duto.runner.rounds import Action
 from duto.system import clock
 
 log = logging.getLogger("duto")
@@ -21,8 +26,11 @@ MAX_UNDELETED = 10_000
 
 
 class BlobSweeper:
-    def __init__(self, plan: Plan, pipes: set[str]) -> None:
+    """`post` has the runner's own thread call something."""
+
+    def __init__(self, plan: Plan, pipes: set[str], post: Callable[[Action], None]) -> None:
         self._plan = plan
+        self._post = post
         self._blob_stores = {
             pipe: blob_store
             for pipe in pipes
@@ -51,6 +59,19 @@ class BlobSweeper:
         if len(names) > room and not self._has_warned:
             self._has_warned = True
             log.warning("The blobs of %r are deleted too slowly. Sweeps will take the rest.", pipe)
+
+    def copy(self, pipe: str, output: Outgoing, then: Callable[[str | None], None]) -> None:
+        """Put the body of one of `pipe` in a blob of the output's pipe, and tell its name."""
+
+        def write() -> None:
+            try:
+                body = with_body(output.envelope, self._blob_stores.get(pipe)).body
+                name: str | None = self._blob_stores[output.pipe].put(body, Writer.SENDER)
+            except DutoError:
+                name = None
+            self._post(partial(then, name))
+
+        self._thread.submit(write)
 
     def sweep_if_due(self, now: float) -> None:
         is_under_way = self._sweeping is not None and not self._sweeping.done()

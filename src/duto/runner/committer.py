@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from duto.brokers.interface import Queue, Store
+from duto.control.sources import attach_states
 from duto.errors import LeaseLost
 from duto.model.bundle import bundled
+from duto.model.plan import FilterSpec
 from duto.model.records import Claim, Depth, Lease, Reply, Round
 from duto.runner.broker_thread import BrokerThread
 from duto.runner.headroom import Headroom
@@ -41,6 +43,8 @@ class Committer:
         self._lease_seconds = lease.seconds
         self._jobs = JobGuard()
         self._readers: dict[str, Reader] = {}
+        self._source_pipes: set[str] = set()
+        self._claiming: set[str] = set()
         self._depths: dict[str, Depth] = {}
         self._to_count: Mapping[str, int] = {}
         self._is_busy = self._is_carrying_results = self._is_finishing = False
@@ -59,8 +63,16 @@ class Committer:
     def is_down(self) -> bool:
         return self._thread.is_down
 
-    def add_reader(self, pipe: str, reader: Reader) -> None:
-        self._readers[pipe] = reader
+    def add_reader(self, spec: FilterSpec, reader: Reader) -> None:
+        self._readers[spec.pipe] = reader
+        if spec.source:
+            self._source_pipes.add(spec.pipe)
+
+    def remove_reader(self, pipe: str) -> None:
+        del self._readers[pipe]
+
+    def has_uncommitted_for(self, pipe: str) -> bool:
+        return pipe in self._claiming or pipe in self.rounds.settled_pipes
 
     def broker_time(self) -> float:
         """As near as the last reply tells."""
@@ -109,6 +121,7 @@ class Committer:
         self._thread.clear_news()
         self._is_carrying_results, is_count = self.rounds.has_results, self.is_counting
         claims = [claim for reader in self._readers.values() if (claim := reader.claim())]
+        self._claiming = {claim.pipe for claim in claims}
         forwarded, round = self.rounds.seal(
             claims, self._to_count, recover=recover, last=self._is_finishing
         )
@@ -124,12 +137,15 @@ class Committer:
                 if not isinstance(broker, Store):
                     return broker.exchange(round), set()
                 round.outputs = bundled(round.outputs)
-                return self._jobs.exchange(broker, round, held_jobs)
+                reply, cancelled = self._jobs.exchange(broker, round, held_jobs)
+                attach_states(broker, reply, self._source_pipes)
+                return reply, cancelled
             except LeaseLost as lost:
                 return lost
 
         def answered(answer: tuple[Reply, set[str]] | LeaseLost) -> None:
             self._is_busy, self._is_carrying_results, self.is_finished = False, False, round.last
+            self._claiming = set()
             if isinstance(answer, LeaseLost):
                 self._lose_lease(answer)
                 return

@@ -15,7 +15,7 @@ STUCK_SECONDS = 3.0
 class Drain:
     def __init__(self, plan: Plan, own: set[str], *, has_snapshots: bool) -> None:
         self._topology = Topology(plan.filters)
-        self._guards = self._topology.guarded_outputs(plan.pipes)
+        self._pipes = plan.pipes
         self._own = own
         self._upstream = {pipe for mine in own for pipe in self._topology.upstream(mine)}
         # A message can slip between two counts that are not one snapshot.
@@ -41,6 +41,12 @@ class Drain:
         self._last_seen = depths
         return self._quiet_looks >= self._looks_needed
 
+    def has_all(self, pipe: str, depths: Mapping[str, Depth], served: set[str]) -> bool:
+        """Whether all that will come into a pipe has been claimed from it."""
+        upstream = self._topology.upstream(pipe) & (served | self._own) - {pipe}
+        depth = depths[pipe]
+        return depth.work == depth.in_flight and not any(depths[each].work for each in upstream)
+
     def _why_stuck(
         self, pipe: str, depths: Mapping[str, Depth], served: set[str], paused: set[str]
     ) -> str | None:
@@ -49,7 +55,7 @@ class Drain:
             return None
         if pipe in paused:
             return f"{name} is paused: run `duto resume {name}`."
-        for output, capacity in self._guards[pipe].items():
+        for output, capacity in self._topology.guarded_outputs(pipe, self._pipes).items():
             if depths[output].load < capacity:
                 continue
             blocked = f"{name} is blocked, as {output!r} is full (capacity {capacity:,})"

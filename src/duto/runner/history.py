@@ -1,7 +1,9 @@
 """Noting hops for `duto trace`, and keeping the notes until a round takes them."""
 
+import struct
 from collections import deque
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -50,6 +52,22 @@ class HistoryWriter:
 
     def plain(self, steps: PlainSteps) -> None:
         self._write(self._batch([], steps))
+
+    def tick(self, tick: Delivery, took: float) -> None:
+        """Its outputs begin traces of their own."""
+        batch = self._batch(
+            [Step(tick.envelope.id, tick.envelope.sent_at, took, [], tick.attempts + 1)]
+        )
+        batch.has_outputs = False
+        self._write(batch)
+
+    def sealed(self, members: list[Delivery], took: float, batch_id: str) -> None:
+        runs = [(at, len(list(same))) for at, same in groupby(m.envelope.sent_at for m in members)]
+        ids, times = [member.envelope.id for member in members], struct.pack(">f", took)
+        sent_at, counts = map(list, zip(*runs, strict=True))
+        batch = self._batch([], PlainSteps(ids, sent_at, counts, times * len(ids), None, None))
+        batch.has_outputs, batch.sealed_into = False, batch_id
+        self._write(batch)
 
     def unfinished(
         self, delivery: Delivery, attempt: int, took: float, ending: Ending, error: str

@@ -66,8 +66,11 @@ class Meter:
     def take(self, depth: Depth, usage: Usage) -> FilterSample:
         sample, time = self._sample, self._time
         # Only the pipe's depth can tell why claims came up short.
-        if depth.ready and self._spec.rate is not None:
-            time[Activity.RATE] += time.pop(Activity.STARVED) + time.pop(Activity.BROKER)
+        spec = self._spec
+        if depth.ready and spec.is_limited and not spec.source:
+            is_at_limit = spec.limit and (not spec.rate or depth.in_flight >= spec.limit)
+            cause = Activity.LIMIT if is_at_limit else Activity.RATE if spec.rate else Activity.KEY
+            time[cause] += time.pop(Activity.STARVED) + time.pop(Activity.BROKER)
         elif depth.held and not depth.ready:
             time[Activity.KEY] += time.pop(Activity.STARVED)
         elif depth.ready and self._ready_before > sample.claimed and self._spec.batch is None:

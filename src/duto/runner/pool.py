@@ -4,6 +4,7 @@ import logging
 
 from duto.errors import UsageError, descriptor_shortage
 from duto.loading import CodeError
+from duto.loading.versions import CodeVersions
 from duto.model.plan import FilterSpec
 from duto.model.text import duration, one_line, printable
 from duto.runner.event_loop import EventLoop
@@ -20,16 +21,23 @@ MAX_RESTART_SECONDS = 30.0
 
 class WorkerPool:
     def __init__(
-        self, spec: FilterSpec, assignment: Assignment, loop: EventLoop, scheduler: FilterScheduler
+        self,
+        spec: FilterSpec,
+        assignment: Assignment,
+        loop: EventLoop,
+        scheduler: FilterScheduler,
+        versions: CodeVersions,
     ) -> None:
-        self.target = spec.least_workers
+        self.target = 0
         self.has_started = False
+        """Until it has, a worker that fails to start ends the run."""
         self.start_error: str | None = None
         """Why the latest worker failed to start, if it did."""
         self._spec = spec
         self._assignment = assignment
         self._loop = loop
         self._scheduler = scheduler
+        self._versions = versions
         self._workers: list[WorkerProcess] = []
         self._size_reached = 0
         self._restart_at = self._restart_pause = 0.0
@@ -64,6 +72,12 @@ class WorkerPool:
 
     def resize(self, target: int) -> None:
         self.target = target
+
+    def take_from(self, other: "WorkerPool") -> None:
+        """Its one worker, which is idle."""
+        self._workers.append(worker := other._workers.pop())
+        self.target, other.target = 1, 0
+        worker.switch(self._spec, self._scheduler, self._started)
 
     def supervise(self, now: float) -> None:
         for worker in list(self._workers):
@@ -129,6 +143,12 @@ class WorkerPool:
         if isinstance(report, StartFailed):
             self._start_failed(report.error, is_usage=report.is_usage)
             return
+        for file in self._versions.add(report.code):
+            log.warning(
+                "%s was edited, and a new worker of %s has imported it. This runner no longer "
+                "serves one version of the code: restart it, or use `duto run --reload`.",
+                *(file, self._spec.name),
+            )
         if self.start_error is not None:
             log.info("A worker of %s has started again.", self._spec.name)
         self.start_error, self._restart_at, self._restart_pause = None, 0.0, 0.0

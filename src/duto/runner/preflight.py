@@ -12,7 +12,7 @@ LEAST_LEASE_SECONDS = 0.5
 
 
 def check_options(plan: Plan, options: RunOptions) -> None:
-    names = [spec.name for spec in plan.filters]
+    names = [spec.name for spec in plan.filters if not spec.seals]
     for name in options.only:
         if name not in names:
             raise UsageError(
@@ -34,6 +34,14 @@ def check_brokers(plan: Plan) -> None:
     topology = Topology(plan.filters)
     for spec in plan.filters:
         _check_one_broker(plan, spec.to, f"The outputs of {spec.name!r} are committed together")
+        if (spec.source or spec.pause_on) and not (home := plan.traits[plan.url]).is_store:
+            raise UsageError(
+                f"{spec.name} {'is a source' if spec.source else 'has pause_on'}, which needs a "
+                f"store, but the pipeline is on {home.title}. Put it on SQLite, PostgreSQL or "
+                f"Redis, with only its edge pipes on {home.title}."
+            )
+        if spec.seals and not plan.reads_store(spec):
+            plan.traits[plan.url_of(spec.pipe)].require("collect", spec.pipe)
         for feature in _needs(spec):
             plan.traits[plan.url_of(spec.pipe)].require(feature, spec.pipe)
     for join in topology.joins:
@@ -45,7 +53,13 @@ def check_brokers(plan: Plan) -> None:
 
 
 def _needs(spec: FilterSpec) -> set[Feature]:
-    asked = {Feature.JOIN: spec.of, Feature.ORDERED: spec.ordered, Feature.RATE: spec.rate}
+    asked = {
+        Feature.JOIN: spec.of,
+        Feature.ORDERED: spec.ordered,
+        Feature.RATE: spec.rate,
+        Feature.LIMIT: spec.limit,
+        Feature.FAIR: spec.fair,
+    }
     return {feature for feature, is_asked in asked.items() if is_asked}
 
 

@@ -15,7 +15,16 @@ from duto.system.resources import Usage, tree_usage
 from duto.worker.hop import timeout_error
 from duto.worker.jobs import Cancellations
 from duto.worker.loop import CANCEL_SECONDS
-from duto.worker.protocol import Assignment, Chunk, JobProgress, Ready, StartFailed, Stop, ToRunner
+from duto.worker.protocol import (
+    Assignment,
+    Chunk,
+    JobProgress,
+    Ready,
+    StartFailed,
+    Stop,
+    Switch,
+    ToRunner,
+)
 from duto.worker.results import SHARED_BYTES, Finished, Progress
 
 CLOSE_SECONDS = 10.0
@@ -47,7 +56,7 @@ class WorkerProcess:
         """When each was sent, by its number."""
         self._recorded = 0
         """Results of a serial worker's chunk that were read before it ended."""
-        self._is_exclusive = self._has_hung_up = False
+        self._is_exclusive = self._has_hung_up = self._has_loaded = False
         self._take_back_at = self._stop_by = math.inf
         self._usage = self._unreported = Usage()
         self._channel.socket.setblocking(False)
@@ -78,6 +87,17 @@ class WorkerProcess:
         self._is_exclusive = exclusively
         self._chunks |= {chunk.number: now for chunk in chunks}
         self._send(*chunks)
+
+    def switch(
+        self,
+        spec: FilterSpec,
+        scheduler: FilterScheduler,
+        on_start: Callable[[Ready | StartFailed], None],
+    ) -> None:
+        """Have it serve another filter. It must be idle."""
+        self._spec, self._scheduler, self._on_start = spec, scheduler, on_start
+        self.is_ready = False
+        self._send(Switch(spec.name))
 
     def retire(self) -> None:
         """It takes no more calls, and stops once it has finished those that it has."""
@@ -166,7 +186,8 @@ class WorkerProcess:
             elif isinstance(message, JobProgress):
                 self._scheduler.note_progress(message.by_job)
             else:
-                self._usage = tree_usage(self._child.process.pid)  # Loading is no message's cost.
+                if not self._has_loaded:  # Loading is no message's cost.
+                    self._usage, self._has_loaded = tree_usage(self._child.process.pid), True
                 self.is_ready = isinstance(message, Ready)
                 self.is_retiring |= not self.is_ready
                 self._on_start(message)

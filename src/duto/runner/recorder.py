@@ -6,21 +6,24 @@ from collections.abc import Mapping
 from functools import partial
 
 from duto.blobs import names_in
+from duto.model.batches import size_of
 from duto.model.bundle import Bundle, count_of, one_by_one
 from duto.model.envelope import Outgoing, fingerprint, pack, qualified_id
 from duto.model.history import Ending
 from duto.model.plan import FilterSpec, Plan
 from duto.model.policy import Failure, Verdict, after_failure
-from duto.model.records import Claimed, Death, Delivery, ForwardedHop, Lease, PutBack
+from duto.model.records import Claimed, Death, Delivery, ForwardedHop, Lease, PutBack, deliveries
 from duto.model.text import duration
 from duto.runner.backpressure import BackPressure
 from duto.runner.blob_sweeper import BlobSweeper
+from duto.runner.dead_copies import DeadLetterCopier
 from duto.runner.failure_log import FailureLog
 from duto.runner.history import HistoryWriter
 from duto.runner.meter import Meter
 from duto.runner.plain_calls import outputs_of, steps_of
 from duto.runner.reporting import count_entering
 from duto.runner.rounds import ROUND_BYTES, RoundBuilder
+from duto.runner.unfit import UnfitBodies
 from duto.worker.results import Outcome, PlainCalls
 
 
@@ -36,6 +39,7 @@ class OutcomeRecorder:
         meter: Meter,
         back_pressure: BackPressure,
         sweeper: BlobSweeper,
+        unfit: UnfitBodies | None = None,
     ) -> None:
         self._spec = spec
         self._source = rounds[plan.url_of(spec.pipe)]
@@ -46,6 +50,8 @@ class OutcomeRecorder:
         self._meter = meter
         self._back_pressure = back_pressure
         self._sweeper = sweeper
+        self._unfit = unfit
+        self._copier = DeadLetterCopier(plan, spec, rounds, sweeper) if spec.dead_to else None
         self._reads_store = plan.reads_store(spec)
         self._groups_opened = sum(other.of == spec.pipe for other in plan.filters)
         """By each hop. The messages that will call their joins are among its outputs."""
@@ -55,13 +61,11 @@ class OutcomeRecorder:
             if other.of and other.pipe in spec.to and plan.pipes[other.pipe].capacity
         ]
 
-    def record(
-        self, deliveries: list[Delivery], outcomes: list[Outcome], size: int
-    ) -> list[Delivery]:
+    def record(self, given: list[Delivery], outcomes: list[Outcome], size: int) -> list[Delivery]:
         """Gives back those that failed together, unsettled. `size` bounds the packed outcomes."""
         done, successes = [], []
         suspects: list[Delivery] = []
-        for delivery, outcome in zip(deliveries, outcomes, strict=True):
+        for delivery, outcome in zip(given, outcomes, strict=True):
             if (failure := outcome.failure) is None:
                 done.append(delivery)
                 successes.append(outcome)
@@ -69,9 +73,15 @@ class OutcomeRecorder:
                 self._note(delivery, outcome.took, Ending.FAILED, failure.error)
                 if not suspects:
                     what = "failed along with others, and they run again in halves"
+                    if self._spec.batch:
+                        what = f"is in a batch of {len(given):,} that failed, and runs again"
+                        self._home.tally(self._spec.declared_pipe, failed=1)
                     self._warn(delivery, what, failure)
                 delivery.strikes = 0
                 suspects.append(delivery)
+            elif failure.verdict is Verdict.UNFIT and self._unfit:
+                decide = partial(self._leave_or_fail, delivery, outcome, self._source.lease)
+                self._unfit.consider(delivery, decide)
             else:
                 self._fail(delivery, failure, outcome.took)
         if done:
@@ -154,8 +164,9 @@ class OutcomeRecorder:
                 self._source.after_commit(partial(self._sweeper.delete, pipe, names_in(done)))
 
     def _count(self, done: Claimed, outputs: list[Outgoing | Bundle], *, dropped: int) -> None:
-        count = count_of(done)
-        self._home.tally(self._spec.pipe, processed=count, dropped=dropped if self._spec.to else 0)
+        spec, count = self._spec, self._measured(done, outputs)
+        dropped = dropped if spec.to and not spec.collects else 0
+        self._home.tally(spec.declared_pipe, processed=self._members(done), dropped=dropped)
         self._count_for_run("done", done)
         # A part that is parked at its join, or a job's reply, is neither load nor work there.
         sent: Counter[str] = Counter()
@@ -170,30 +181,60 @@ class OutcomeRecorder:
         for pipe in self._spec.to:
             self._destination.change_load(pipe, sent[pipe])
 
+    def _measured(self, done: Claimed, outputs: list[Outgoing | Bundle]) -> int:
+        return count_of(done)
+
+    def _members(self, messages: Claimed) -> int:
+        if self._spec.collects:
+            return sum(size_of(delivery.envelope) for delivery in deliveries(messages))
+        return count_of(messages)
+
+    def _entering(self, messages: Claimed) -> int:
+        return count_entering(messages)
+
     def _count_for_run(self, kind: str, messages: Claimed) -> None:
-        self._home.count_for_run(self._spec.name, kind, count_of(messages))
-        self._home.count_for_run(self._spec.name, "entered", count_entering(messages))
+        count = self._members(messages) if kind == "done" else count_of(messages)
+        self._home.count_for_run(self._spec.declared_name, kind, count)
+        self._home.count_for_run(self._spec.declared_name, "entered", self._entering(messages))
+
+    def _leave_or_fail(
+        self, delivery: Delivery, outcome: Outcome, lease: Lease, delay: float | None
+    ) -> None:
+        failure = outcome.failure
+        assert failure is not None
+        if lease is self._source.lease:
+            if delay is not None:
+                what = "is left for a runner with another annotation"
+                self._warn(delivery, what, failure)
+                failure = Failure(Verdict.DEFER, failure.error, delay=delay)
+            self._fail(delivery, failure, outcome.took)
 
     def _fail(self, delivery: Delivery, failure: Failure, took: float) -> None:
         attempt = delivery.attempts + 1
         fate = after_failure(self._spec, delivery, failure)
-        is_deferred = failure.verdict is Verdict.DEFER
+        is_charged = failure.verdict.is_failure
         if self._history:
-            retried = Ending.DEFERRED if is_deferred else Ending.FAILED
+            retried = Ending.FAILED if is_charged else Ending.DEFERRED
             ending = Ending.DEAD if isinstance(fate, Death) else retried
             self._history.unfinished(delivery, attempt, took, ending, failure.error)
-        if not is_deferred:
-            self._home.tally(self._spec.pipe, failed=1)
+        if is_charged:
+            self._home.tally(self._spec.declared_pipe, failed=1)
         if isinstance(fate, Death):
             self._add_dead_letter(fate)
             return
         self._source.put_back(self._spec.pipe, fate)
-        if not is_deferred:
-            self._home.count_for_run(self._spec.name, "retried", attempt == 1)
+        if is_charged:
+            self._home.count_for_run(self._spec.declared_name, "retried", attempt == 1)
             what = f"failed attempt {attempt} of {self._spec.attempts}"
             self._warn(delivery, f"{what}, and runs again in {duration(fate.delay)}", failure)
 
     def _add_dead_letter(self, death: Death) -> None:
+        if self._copier is None:
+            self._bury(death)
+        else:
+            self._copier.copy(death, partial(self._bury, death))
+
+    def _bury(self, death: Death) -> None:
         self._source.add_dead_letter(self._spec.pipe, death)
         self._meter.count_consumed(1, 0, {})
         self._count_for_run("dead", [death.delivery])

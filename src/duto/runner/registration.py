@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from duto.blobs.location import without_secrets
 from duto.brokers.interface import EXPIRED_JOBS_A_CALL, FORMAT, Queue, Store
-from duto.control.catalog import Catalog, RunnerNote, live_runners
+from duto.control.catalog import Catalog, Controls, RunnerNote, live_runners
+from duto.control.sources import begin_schedules
 from duto.errors import UsageError
 from duto.model.plan import FilterSpec, Plan
 
@@ -15,8 +16,7 @@ log = logging.getLogger("duto")
 class Fleet(NamedTuple):
     """What operators have asked for, and who else is running."""
 
-    paused: set[str]
-    scaled: dict[str, int]
+    controls: Controls
     runners: list[RunnerNote]
     read_by: dict[str, str]
     """The pipeline of each pipe's filter."""
@@ -26,10 +26,12 @@ class Fleet(NamedTuple):
         return {pipe for runner in self.runners for pipe in runner.workers}
 
 
-def read_fleet(broker: Queue) -> Fleet:
+def read_fleet(before: Fleet | None, broker: Queue) -> Fleet:
+    if before and (controls := Controls(broker)).edition == before.controls.edition:
+        return Fleet(controls, live_runners(broker), before.read_by)
     catalog = Catalog(broker)
     read_by = {pipe: recorded.pipeline for pipe, recorded in catalog.filters.items()}
-    return Fleet(catalog.paused, catalog.scaled, live_runners(broker), read_by)
+    return Fleet(catalog, live_runners(broker), read_by)
 
 
 def is_current(broker: Queue) -> bool:
@@ -42,10 +44,10 @@ def remove_expired_jobs(broker: Queue) -> bool:
     return isinstance(broker, Store) and broker.forget_jobs([]) >= EXPIRED_JOBS_A_CALL
 
 
-def register(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> None:
+def register(plan: Plan, served: list[FilterSpec], url: str, now: float, broker: Queue) -> None:
     """After the runner's own note is up, so that of two rivals at least one sees the other."""
     here = [spec for spec in served if plan.url_of(spec.pipe) == url]
-    fleet = read_fleet(broker)
+    fleet = read_fleet(None, broker)
     for runner in fleet.runners:
         for spec in here:
             if runner.pipeline != plan.name and spec.pipe in runner.workers:
@@ -60,6 +62,8 @@ def register(plan: Plan, served: list[FilterSpec], url: str, broker: Queue) -> N
         log.warning("%s", warning)
     if isinstance(broker, Store):
         for spec in here:
-            broker.set_ordered(spec.pipe, spec.ordered)
+            if not spec.source:
+                broker.set_ordered(spec.pipe, spec.ordered)
+        begin_schedules(broker, here, now)
     if url == plan.url:
         Catalog(broker).publish(plan, fleet.served, without_secrets)

@@ -21,6 +21,7 @@ from duto.model.records import (
     Round,
     Settlement,
     Tally,
+    Write,
 )
 from duto.runner.headroom import Headroom
 from duto.runner.history import UnwrittenHistory
@@ -159,6 +160,9 @@ class RoundBuilder:
 
     def add_history(self, batch: StepBatch) -> None:
         self._history.add(batch)
+
+    def add_writes(self, writes: list[Write]) -> None:
+        self._next.round.writes += writes
 
     def add_entry(self, entry: Entry) -> None:
         self._next.round.entries.append(entry)

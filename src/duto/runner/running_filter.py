@@ -1,72 +1,139 @@
 """One filter in a runner: its scheduler, workers and recorder, put together."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
 
 from duto.constraint.samples import FilterSample
-from duto.loading import import_path
+from duto.control.holds import Change, change_hold
+from duto.loading.versions import CodeVersions
+from duto.model.holds import Hold
 from duto.model.plan import FilterSpec, Plan
 from duto.runner.backpressure import BackPressure
 from duto.runner.blob_sweeper import BlobSweeper
+from duto.runner.broker_thread import BrokerThread
+from duto.runner.collecting import SealingRecorder, SealingScheduler
 from duto.runner.committer import Committer
 from duto.runner.event_loop import EventLoop
 from duto.runner.failure_log import FailureLog
 from duto.runner.history import HistoryWriter
+from duto.runner.holds import HoldKeeper
 from duto.runner.meter import Meter
 from duto.runner.pool import WorkerPool
 from duto.runner.recorder import OutcomeRecorder
 from duto.runner.scheduler import FilterScheduler
+from duto.runner.sources import SourceRecorder, SourceScheduler
+from duto.runner.unfit import UnfitBodies
 from duto.system import clock
 from duto.worker.protocol import Assignment
 
 log = logging.getLogger("duto")
 
 
+class Surroundings(NamedTuple):
+    """What all the filters of a runner share."""
+
+    plan: Plan
+    log_format: str
+    loop: EventLoop
+    home: BrokerThread
+    committers: Mapping[str, Committer]
+    schedulers: dict[str, FilterScheduler]
+    sweeper: BlobSweeper
+    versions: CodeVersions
+    import_path: list[str]
+    on_tick_end: Callable[[str], None] = lambda pipe: None
+
+
 class RunningFilter:
-    def __init__(
-        self,
-        plan: Plan,
-        spec: FilterSpec,
-        log_format: str,
-        committers: Mapping[str, Committer],
-        schedulers: dict[str, FilterScheduler],
-        loop: EventLoop,
-        sweeper: BlobSweeper,
-    ) -> None:
+    def __init__(self, spec: FilterSpec, around: Surroundings) -> None:
+        plan, committers = around.plan, around.committers
         self.spec = spec
+        self.failures = FailureLog(spec.declared_name, clock.now)
+        self._around = around
         self._is_paused = False
+        self._has_store = plan.traits[plan.url].is_store
         self._source = committers[plan.url_of(spec.pipe)]
-        rounds = {url: committer.rounds for url, committer in committers.items()}
-        self._destination = rounds[plan.output_url(spec)]
+        destination = committers[plan.output_url(spec)]
+        self._destination = destination.rounds
         self._meter = Meter(spec)
         self._back_pressure = BackPressure(
-            plan, spec, self._destination, committers[plan.output_url(spec)].is_down, schedulers
+            plan, spec, destination.rounds, destination.is_down, around.schedulers
         )
-        history = HistoryWriter(
+        self._holds = HoldKeeper(
             spec,
-            rounds[plan.url].add_history,
             committers[plan.url].broker_time,
-            reads_store=plan.reads_store(spec),
+            self._share_hold,
+            lambda: self._source.depth(spec.pipe).ready > 0,
         )
-        recorder = OutcomeRecorder(
+        self._scheduler = around.schedulers[spec.pipe] = self._new_scheduler(self._new_recorder())
+        assignment = Assignment(plan, spec.name, around.import_path, around.log_format)
+        self.pool = WorkerPool(spec, assignment, around.loop, self._scheduler, around.versions)
+
+    def _new_recorder(self) -> OutcomeRecorder:
+        spec, around, plan = self.spec, self._around, self._around.plan
+        home = around.committers[plan.url]
+        history = HistoryWriter(
+            spec, home.rounds.add_history, home.broker_time, reads_store=plan.reads_store(spec)
+        )
+        unfit = UnfitBodies(spec.pipe, plan.bodies.shapes.get(spec.pipe, ""), around.home)
+        kind = SourceRecorder if spec.source else SealingRecorder if spec.seals else OutcomeRecorder
+        recorder = kind(
             plan,
             spec,
-            rounds,
-            history=history if plan.traits[plan.url].is_store else None,
-            failures=FailureLog(spec.name, clock.now),
+            {url: committer.rounds for url, committer in around.committers.items()},
+            history=history if self._has_store else None,
+            failures=self.failures,
             meter=self._meter,
             back_pressure=self._back_pressure,
-            sweeper=sweeper,
+            sweeper=around.sweeper,
+            unfit=unfit if self._has_store else None,
         )
-        self._scheduler = FilterScheduler(spec, recorder, self._back_pressure, self._meter)
-        schedulers[spec.pipe] = self._scheduler
-        self._source.add_reader(spec.pipe, self._scheduler)
-        assignment = Assignment(plan, spec.name, import_path(), log_format)
-        self.pool = WorkerPool(spec, assignment, loop, self._scheduler)
+        if isinstance(recorder, SourceRecorder):
+            recorder.store_time = home.broker_time
+            recorder.on_tick_end = partial(around.on_tick_end, spec.pipe)
+        return recorder
+
+    def _new_scheduler(self, recorder: OutcomeRecorder) -> FilterScheduler:
+        spec = self.spec
+        kind = (
+            SourceScheduler if spec.source else SealingScheduler if spec.seals else FilterScheduler
+        )
+        scheduler = kind(spec, recorder, self._back_pressure, self._meter, self._holds)
+        if isinstance(scheduler, SealingScheduler):
+            scheduler.capacity = self._around.plan.pipes[spec.pipe].capacity
+        return scheduler
+
+    def _share_hold(self, change: Change, then: Callable[[Hold | None, bool], None]) -> None:
+        if self._has_store:
+            job = partial(change_hold, pipe=self.spec.pipe, change=change)
+            self._around.home.call(job, lambda result: then(*result))
+        else:  # Each runner then holds by itself.
+            then(self._holds.hold, False)
 
     @property
     def is_idle(self) -> bool:
         return not (self._scheduler.held or self._destination.forwarding(self.spec.pipe))
+
+    @property
+    def is_quiet(self) -> bool:
+        """Idle, or only waiting for a batch to fill."""
+        return self._scheduler.is_quiet and not self._destination.forwarding(self.spec.pipe)
+
+    @property
+    def needs_worker(self) -> bool:
+        return bool(self._scheduler.waiting) and not self.pool.target
+
+    @property
+    def can_sleep(self) -> bool:
+        return (
+            (self._scheduler.expects_none or self._is_paused)
+            and self.is_idle
+            and self.pool.is_empty
+            and not (self.pool.target or self._holds.hold)
+            and not self._source.has_uncommitted_for(self.spec.pipe)
+        )
 
     @property
     def target_workers(self) -> int:
@@ -74,7 +141,25 @@ class RunningFilter:
 
     @property
     def wake_at(self) -> float:
-        return self._scheduler.wake_at
+        if self._holds.hold is None:
+            return self._scheduler.wake_at
+        return min(self._scheduler.wake_at, clock.now() + self._holds.seconds_to_wake)
+
+    def wake(self) -> None:
+        """Have the next round claim for it."""
+        self._source.add_reader(self.spec, self._scheduler)
+        self._scheduler.expect_more()
+
+    def sleep(self) -> None:
+        self.failures.report()
+        self._source.remove_reader(self.spec.pipe)
+
+    def flush(self) -> None:
+        self._scheduler.flush()
+
+    def follow_hold(self, hold: Hold | None) -> None:
+        if self._has_store and (hold or self._holds.hold):
+            self._holds.follow(hold)
 
     def open(self) -> None:
         self._scheduler.set_open(True)
@@ -108,6 +193,7 @@ class RunningFilter:
     def sample(self, now: float) -> FilterSample:
         sample = self._meter.take(self._source.depth(self.spec.pipe), self.pool.new_usage())
         sample.backlog += self._scheduler.waiting
+        sample.error = self._holds.error if self._holds.is_active else None
         sample.longest_call = self._scheduler.longest_call(now)
         sample.workers, sample.is_starting = self.pool.target, self.pool.is_growing
         return sample

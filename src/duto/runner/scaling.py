@@ -47,11 +47,10 @@ class Scaling:
         self._idle_cpu = resources.idle_cpu_seconds()
         self._own_cpu = time.process_time()
 
-    def obey(self, scaled: Mapping[str, int], paused: set[str]) -> None:
-        """Follow `duto scale`, `pause` and `resume`."""
+    def obey(self, scaled: Mapping[str, int]) -> None:
+        """Follow `duto scale`."""
         for pipe, filter in self._filters.items():
             spec = filter.spec
-            filter.set_paused(pipe in paused)
             if pipe in scaled:
                 self._apply({pipe: scaled[pipe]}, "set by `duto scale`")
             elif pipe in self._scaled:

@@ -24,6 +24,7 @@ from duto.model.records import (
 )
 from duto.runner.backlog import Backlog
 from duto.runner.backpressure import BackPressure
+from duto.runner.holds import HoldKeeper
 from duto.runner.meter import Meter, Slots
 from duto.runner.recorder import OutcomeRecorder
 from duto.runner.rounds import GATHER_SECONDS, MAX_CLAIM
@@ -57,13 +58,24 @@ class _Running:
     call_seconds: float = 0.0
     is_held: bool = True
     """False once the lease under which it was claimed is lost."""
+    era: int = 0
+    """Of the filter's holds, when it began."""
+    is_retry: bool = False
+    """Its messages have failed together before."""
 
 
 class FilterScheduler:
     """It does no I/O and reads no clock."""
 
+    _stale_seconds = STALE_SECONDS
+
     def __init__(
-        self, spec: FilterSpec, recorder: OutcomeRecorder, limits: BackPressure, meter: Meter
+        self,
+        spec: FilterSpec,
+        recorder: OutcomeRecorder,
+        limits: BackPressure,
+        meter: Meter,
+        holds: HoldKeeper,
     ) -> None:
         self.held = 0
         """Claimed messages that are not settled yet."""
@@ -72,13 +84,15 @@ class FilterScheduler:
         self._recorder = recorder
         self._limits = limits
         self._meter = meter
+        self._holds = holds
         self._is_open = self._is_paused = False
         self._workers: Sequence[Worker] = ()
-        self._waiting = Backlog()
+        self._waiting = self._new_backlog()
         self._waiting_since = 0.0
         self._running: dict[int, _Running] = {}
         self._chunk_numbers = count()
         self._failed_together: list[Delivery] = []
+        self._may_retry_whole = True
         self._suspects: deque[list[Delivery]] = deque()
         """Sets of messages, each of which is to have a worker to itself."""
         self._call_seconds: float | None = None
@@ -89,6 +103,19 @@ class FilterScheduler:
         self._full_pipe: str | None = None
         self._cancelled: set[str] = set()
         self._read_elsewhere: list[str] = []
+
+    def _new_backlog(self) -> Backlog:
+        return Backlog()
+
+    @property
+    def is_quiet(self) -> bool:
+        """It has nothing to do before `wake_at`, unless more arrives."""
+        return not self.held
+
+    @property
+    def expects_none(self) -> bool:
+        """Its last claim found the pipe empty, with nothing delayed."""
+        return self._is_pipe_empty and self._ready_at == math.inf
 
     @property
     def waiting(self) -> int:
@@ -111,6 +138,12 @@ class FilterScheduler:
     def set_paused(self, is_paused: bool) -> None:
         self._is_paused = is_paused
 
+    def expect_more(self) -> None:
+        self._is_pipe_empty = False
+
+    def flush(self) -> None:
+        """No more will arrive, so nothing is to wait for it."""
+
     def expected_outputs(self, pipe: str) -> float:
         return self.held * self._limits.fan_out(pipe)
 
@@ -121,8 +154,11 @@ class FilterScheduler:
     # Claiming
 
     def claim(self) -> Claim | None:
-        limit = self._wanted(GATHER_SECONDS)
-        return Claim(self._spec.pipe, limit, self._spec.rate) if limit > 0 else None
+        if (limit := self._wanted(GATHER_SECONDS)) <= 0:
+            return None
+        spec = self._spec
+        limits = spec.limit, spec.batch or 1, spec.limit_per_key, spec.rate_per_key
+        return Claim(spec.pipe, limit, spec.rate, *limits)
 
     def is_due(self, now: float) -> bool:
         return (not self._is_pipe_empty or now >= self._ready_at) and self._wanted() > 0
@@ -172,7 +208,7 @@ class FilterScheduler:
 
     def forget(self) -> None:
         """The lease is lost, and with it every message."""
-        self._waiting = Backlog()
+        self._waiting = self._new_backlog()
         self._suspects.clear()
         for chunk in self._running.values():
             chunk.is_held = False
@@ -185,23 +221,32 @@ class FilterScheduler:
             return 0
         if (wanted := self._shortfall(spare_seconds)) <= 0:
             return 0
-        room, pipe = self._limits.claimable(self.held)
+        if self._holds.hold:
+            wanted = min(wanted, int(self._holds.most_calls()) - self.held)
+        room, pipe = self._claimable()
         if room < wanted:
             self._full_pipe = pipe
         return int(min(wanted, room))
 
+    def _claimable(self) -> tuple[float, str | None]:
+        return self._limits.claimable(self.held)
+
     def _shortfall(self, spare_seconds: float = 0.0) -> int:
         spec, workers = self._spec, self._workers
-        wanted = sum(worker.free_slots for worker in workers) * (spec.batch or self._chunk_size())
-        if self._call_seconds is not None and spec.rate is None:
+        free = sum(worker.free_slots for worker in workers)
+        if self._holds.is_active:
+            free = int(min(free, self._holds.most_calls()))
+        wanted = free * (spec.batch or self._chunk_size())
+        if self._call_seconds is not None and not spec.is_limited:
             # Enough in hand to keep the workers busy while the next commit is under way.
             horizon = min(max(CHUNK_SECONDS, 3 * self._round_seconds), 0.1) + spare_seconds
-            ahead = len(workers) * spec.concurrency * horizon / self._call_seconds
+            slots = min(len(workers) * spec.concurrency, self._holds.most_calls())
+            ahead = slots * horizon / self._call_seconds
             wanted += int(min(ahead, MAX_CLAIM, CLAIM_BYTES / max(self._body_bytes, 1)))
         return min(wanted - self.waiting, MAX_CLAIM)
 
     def _chunk_size(self) -> int:
-        if self._call_seconds is None or not self._spec.is_serial:
+        if self._call_seconds is None or not self._spec.is_serial or self._spec.limit:
             return 1
         return max(1, min(int(CHUNK_SECONDS / self._call_seconds), MAX_CHUNK))
 
@@ -210,22 +255,28 @@ class FilterScheduler:
     def dispatch(self, workers: Sequence[Worker], now: float) -> None:
         """`workers` are all that can take calls. Claims are sized for them until the next time."""
         self._workers = workers
-        is_held_up = False
-        if self._waiting or self._suspects:
-            room, pipe = self._limits.startable(self.held - self.waiting)
-            if self._is_paused or not self._is_open:
+        is_held_up, holds = False, self._holds
+        if holds.is_active:
+            holds.advance(is_calling=bool(self._running))
+        if self._is_paused or not self._is_open or (holds.hold and not holds.most_calls()):
+            if self._waiting or self._suspects:
                 self.put_back_waiting()
-            elif room:
+        elif self._has_calls(now):
+            room, pipe = self._limits.startable(self.held - self.waiting)
+            if room:
                 self._hand_out(now)
             else:
                 is_held_up, self._full_pipe = True, pipe
-                if now - self._waiting_since > STALE_SECONDS:
+                if now - self._waiting_since > self._stale_seconds:
                     self.put_back_waiting()
         if self._ready_at < now:
             self._is_pipe_empty, self._ready_at = False, math.inf
         busy = sum(worker.busy_slots for worker in workers)
         idle = len(workers) * self._spec.concurrency - busy
         self.slots = Slots(busy, idle, self._why_idle(is_held_up), self._full_pipe)
+
+    def _has_calls(self, now: float) -> bool:
+        return bool(self._waiting or self._suspects)
 
     def put_back_waiting(self, *, keep_halves: bool = False) -> None:
         """A broker cannot remember which messages failed together, so each will then run alone."""
@@ -242,40 +293,52 @@ class FilterScheduler:
     def _why_idle(self, is_held_up: bool) -> Activity:
         if self._is_paused:
             return Activity.PAUSED
+        if self._holds.hold or (self._holds.is_active and self.waiting):
+            return Activity.FAILING
         if is_held_up:
             return Activity.BLOCKED if self._full_pipe else Activity.BROKER
-        if self._full_pipe and not (
-            self._is_pipe_empty and self._limits.claimable(self.held).messages
-        ):
+        if self._full_pipe and not (self._is_pipe_empty and self._claimable()[0]):
             return Activity.BLOCKED
         return Activity.STARVED if self._is_pipe_empty or self.waiting else Activity.BROKER
 
     def _hand_out(self, now: float) -> None:
         free = sorted((w for w in self._workers if w.free_slots), key=lambda w: w.busy_slots)
         for index, worker in enumerate(free):
+            most = int(min(worker.free_slots, self._most_calls() - len(self._running)))
+            if most <= 0:
+                return
             if is_exclusive := bool(self._suspects):
-                calls = [] if worker.busy_slots else self._take_suspects(worker)
+                calls = [] if worker.busy_slots else self._take_suspects(most)
             else:
                 fair_share = math.ceil(len(self._waiting) / (len(free) - index))
-                calls = self._take_waiting(worker, fair_share, now)
+                calls = self._take_waiting(worker, fair_share, most, now)
             if calls:
-                chunks = [self._new_chunk(messages, now) for messages in calls]
+                chunks = [self._new_chunk(messages, now, is_exclusive) for messages in calls]
+                self._holds.note_start()
                 worker.start(chunks, now, exclusively=is_exclusive)
                 self._waiting_since = now
-        patience = STALE_SECONDS + (self._spec.batch_wait if self._spec.batch else 0)
+        patience = self._stale_seconds + (self._spec.batch_wait if self._spec.batch else 0)
         if not free and now - self._waiting_since > patience:
             self._expect_calls_of(STALE_SECONDS * self._spec.concurrency)
             self.put_back_waiting(keep_halves=True)
             self._waiting_since = now
 
-    def _take_suspects(self, worker: Worker) -> list[Claimed]:
+    def _most_calls(self) -> float:
+        most = self._holds.most_calls()
+        if self._spec.limit and self._spec.batch:  # The store counts its messages as whole calls.
+            return min(most, math.ceil(self.held / self._spec.batch))
+        return most
+
+    def _take_suspects(self, most: int) -> list[Claimed]:
         suspects, size = self._suspects.popleft(), self._spec.batch or 1
-        fitting = min(len(suspects), worker.free_slots * size)
+        fitting = min(len(suspects), most * size)
         if suspects[fitting:]:
             self._suspects.appendleft(suspects[fitting:])
         return [[*suspects[start : start + size]] for start in range(0, fitting, size)]
 
-    def _take_waiting(self, worker: Worker, fair_share: int, now: float) -> list[Claimed]:
+    def _take_waiting(
+        self, worker: Worker, fair_share: int, most: int, now: float
+    ) -> list[Claimed]:
         waiting, spec = self._waiting, self._spec
         size = spec.batch or 1
         if spec.is_serial:
@@ -283,14 +346,15 @@ class FilterScheduler:
             size = int(min(self._chunk_size(), fair_share, worker.calls_left, room))
         may_be_short = spec.batch is None or now >= self._waiting_since + spec.batch_wait
         calls = []
-        for _ in range(min(worker.free_slots, math.ceil(fair_share / size)) if size else 0):
+        for _ in range(min(most, math.ceil(fair_share / size)) if size else 0):
             if len(waiting) >= size or (waiting and may_be_short):
                 calls.append(waiting.take(size))
         return calls
 
-    def _new_chunk(self, messages: Claimed, now: float) -> Chunk:
+    def _new_chunk(self, messages: Claimed, now: float, is_retry: bool) -> Chunk:
         number = next(self._chunk_numbers)
         self._running[number] = running = _Running(Backlog(messages), now)
+        running.era, running.is_retry = self._holds.era, is_retry
         reserved_places = len(running.unfinished) if self._limits.has_capacities else 0
         deadline = now + CHUNK_DEADLINE_SECONDS
         return Chunk(number, messages, deadline, reserved_places, self._read_elsewhere)
@@ -311,7 +375,7 @@ class FilterScheduler:
     def cancel(self, jobs: set[str]) -> None:
         """Start no more of their calls, and discard the results of those under way."""
         self._cancelled = (jobs & self.held_jobs()) | self._cancelled
-        self._waiting = Backlog(self._without_cancelled(self._waiting.take()))
+        self._waiting.add(self._without_cancelled(self._waiting.take()))
         suspects = [deliveries(self._without_cancelled([*half])) for half in self._suspects]
         self._suspects = deque(filter(None, suspects))
 
@@ -352,18 +416,24 @@ class FilterScheduler:
             if isinstance(results, PlainCalls):
                 self._recorder.record_plain(messages, results)
                 self.held -= len(took)
+                self._holds.note_success(chunk.era)
             else:
-                self._record_outcomes(deliveries(messages), results)
+                self._record_outcomes(deliveries(messages), results, chunk.era)
+                self._may_retry_whole &= not chunk.is_retry
 
-    def _record_outcomes(self, given: list[Delivery], results: Outcomes) -> None:
+    def _record_outcomes(self, given: list[Delivery], results: Outcomes, era: int) -> None:
         outcomes = results.each
+        self._holds.review(given, outcomes, era, is_one_call=self._spec.batch is not None)
         if self._cancelled:
             pairs = zip(given, outcomes, strict=True)
             outcomes = [
                 outcome for d, outcome in pairs if job_of(d.envelope) not in self._cancelled
             ]
             given = deliveries(self._without_cancelled([*given]))
-        suspects = self._recorder.record(given, outcomes, results.size)
+        self._settle(given, outcomes, results.size)
+
+    def _settle(self, given: list[Delivery], outcomes: list[Outcome], size: int) -> None:
+        suspects = self._recorder.record(given, outcomes, size)
         self._failed_together += suspects
         self.held -= len(given) - len(suspects)
 
@@ -390,8 +460,12 @@ class FilterScheduler:
             if chunk.finished:
                 self._meter.move_to_broker(max(0.0, now - chunk.started_at - chunk.call_seconds))
         if self._failed_together:
-            self._halve(self._failed_together)
+            if self._spec.batch and self._may_retry_whole:  # The fault may have passed.
+                self._suspects.append(self._failed_together)
+            else:
+                self._halve(self._failed_together)
             self._failed_together, self._waiting_since = [], now
+        self._may_retry_whole = True
 
     def _halve(self, suspects: list[Delivery]) -> None:
         middle = len(suspects) // 2

@@ -11,6 +11,7 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from duto.api.dead import DeadLetter
@@ -18,11 +19,22 @@ from duto.api.pipeline import Pipeline
 from duto.brokers import SQLITE_PREFIX
 from duto.brokers.stores.sqlite import SqliteStore
 from duto.codecs import BodyError, decode
+from duto.control import sources
 from duto.errors import MAX_SECONDS, DutoError, UsageError
 from duto.model.envelope import Envelope, new_id
 from duto.model.plan import FilterSpec, PipeOptions, Plan
-from duto.model.policy import Verdict, after_failure, expired
-from duto.model.records import Claim, Death, Delivery, Lease, Reply, Round, Settlement, deliveries
+from duto.model.policy import after_failure, copy_of_dead, expired
+from duto.model.records import (
+    Claim,
+    Death,
+    Delivery,
+    Lease,
+    PutBack,
+    Reply,
+    Round,
+    Settlement,
+    deliveries,
+)
 from duto.model.text import did_you_mean, listed
 from duto.worker.caller import Caller
 from duto.worker.hop import Hop
@@ -31,7 +43,9 @@ from duto.worker.results import Outcome
 __all__ = ["DeadLetter", "Result", "run"]
 
 _CLAIM = 1000
+_MOST_HELD = 100_000
 _MAX_DEFERS = 1000
+_NO_INPUTS: Mapping[str, Iterable[Any]] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -41,11 +55,11 @@ class Result:
     dead: list[DeadLetter]
 
 
-def run(app: Pipeline, inputs: Mapping[str, Iterable[Any]]) -> Result:
+def run(app: Pipeline, inputs: Mapping[str, Iterable[Any]] = _NO_INPUTS) -> Result:
     """Send bodies or `Message`s to the pipes named, and run the filters until no work is left.
 
-    Back-offs and delays pass at once. Rates, capacities, and the timeouts of filters that are not
-    async do not apply.
+    Sources that are due at once run too. Back-offs and delays pass at once. Rates,
+    capacities, and the timeouts of filters that are not async do not apply.
     """
     if not _is_loop_running():
         return _run(app, inputs)
@@ -105,11 +119,24 @@ class _Trial:
         self.store.set_ordered(spec.pipe, spec.ordered)
 
     def drain(self) -> None:
-        while (reply := self._exchange()).claimed or reply.ready_in:
-            if not reply.claimed:
-                self._skipped += min(reply.ready_in.values()) + 0.001
-            for pipe, claimed in reply.claimed.items():
-                self._handle(self._callers[pipe], deliveries(claimed), reply.now)
+        specs, now = self._plan.filters, time.time() + self._skipped
+        sources.begin_schedules(self.store, specs, now)
+        sources.send_due_ticks(self.store, [spec.pipe for spec in specs if spec.source], now, now)
+        # Batches are sealed only when nothing else can move, so that they are as full as can be.
+        stages = [[s for s in specs if not s.seals], *([s] for s in specs if s.seals)]
+        while True:
+            ready_in: list[float] = []
+            for stage in stages:
+                reply = self._exchange(stage)
+                ready_in += reply.ready_in.values()
+                for pipe, claimed in reply.claimed.items():
+                    self._handle(self._callers[pipe], deliveries(claimed), reply.now)
+                if reply.claimed:
+                    break
+            else:
+                if not ready_in:
+                    return
+                self._skipped += min(ready_in) + 0.001
 
     def result(self, app: Pipeline) -> Result:
         self._skipped += 2 * MAX_SECONDS  # So that delayed outputs show too.
@@ -117,7 +144,8 @@ class _Trial:
             pipe: [self._body(pipe, envelope) for envelope in self.store.peek(pipe)]
             for pipe in sorted({*self._plan.pipes, *self.store.pipes()} - set(self._callers))
         }
-        dead = [letter for pipe in self._callers for letter in app.pipe(pipe).dead()]
+        read = [spec.pipe for spec in self._plan.filters if not spec.collects]
+        dead = [letter for pipe in read for letter in app.pipe(pipe).dead()]
         return Result(outputs, dead)
 
     def _body(self, pipe: str, envelope: Envelope) -> Any:
@@ -128,11 +156,13 @@ class _Trial:
         except BodyError:
             return decode(envelope.body, envelope.content_type, format, envelope.hint)
 
-    def _exchange(self) -> Reply:
+    def _exchange(self, specs: list[FilterSpec]) -> Reply:
         round = self._round
-        round.claims = [Claim(p, c.hop.spec.batch or _CLAIM) for p, c in self._callers.items()]
+        round.claims = [Claim(spec.pipe, _claim_size(spec)) for spec in specs]
         self._round = Round(lease=round.lease, number=round.number + 1)
-        return self.store.exchange(round)
+        reply = self.store.exchange(round)
+        sources.attach_states(self.store, reply, {spec.pipe for spec in specs if spec.source})
+        return reply
 
     def _handle(self, caller: Caller, claimed: list[Delivery], now: float) -> None:
         spec = caller.hop.spec
@@ -144,10 +174,13 @@ class _Trial:
             else:
                 fresh.append(delivery)
         together = [d for d in fresh if spec.batch and not d.alone]
-        calls = [[d] for d in fresh if d.alone or not spec.batch] + [together] * bool(together)
+        calls = [[d] for d in fresh if d.alone or not spec.batch] + _batches(spec, together)
         for call, outcomes in zip(calls, caller.call_all(calls), strict=True):
-            for delivery, outcome in zip(call, outcomes, strict=True):
+            settlement.put_back += map(PutBack, call[len(outcomes) :])
+            for delivery, outcome in zip(call, outcomes, strict=False):
                 self._settle(spec, delivery, outcome, settlement)
+        for death in settlement.dead if spec.dead_to else ():
+            self._round.outputs.append(copy_of_dead(death, spec.dead_to or ""))
 
     def _settle(
         self, spec: FilterSpec, delivery: Delivery, outcome: Outcome, settlement: Settlement
@@ -159,9 +192,28 @@ class _Trial:
             settlement.dead.append(fate)
         else:
             settlement.put_back.append(fate)
-            self._defers[delivery.envelope.id] += outcome.failure.verdict is Verdict.DEFER
+            self._defers[delivery.envelope.id] += not outcome.failure.verdict.is_failure
             if self._defers[delivery.envelope.id] > _MAX_DEFERS:
                 raise DutoError(
                     f"{spec.name} deferred one message {_MAX_DEFERS:,} times. No real time passes "
                     "in a test, so make what it waits for happen."
                 )
+            return
+        if spec.source:
+            now = time.time() + self._skipped
+            self._round.writes += sources.writes_at_end(spec.pipe, delivery, outcome.cursor, now)
+
+
+def _claim_size(spec: FilterSpec) -> int:
+    if spec.seals == "by_key":
+        return _MOST_HELD
+    return 1 if spec.source else spec.batch or _CLAIM
+
+
+def _batches(spec: FilterSpec, claimed: list[Delivery]) -> list[list[Delivery]]:
+    by_key: dict[str | None, list[Delivery]] = {}
+    for delivery in claimed:
+        key = delivery.envelope.key if spec.seals == "by_key" else None
+        by_key.setdefault(key, []).append(delivery)
+    size = spec.batch or 1
+    return [same[at : at + size] for same in by_key.values() for at in range(0, len(same), size)]

@@ -22,8 +22,17 @@ _NESTED_LOOP = re.compile("from a running event loop|another loop is running|is 
 class Caller:
     """With `owns_process`, no Ctrl-C can arrive, and the thread's event loop is the filter's."""
 
-    def __init__(self, build: Callable[[], Hop], code: Any, *, owns_process: bool) -> None:
-        self.loop = EventLoop(owns_process=owns_process)
+    def __init__(
+        self,
+        build: Callable[[], Hop],
+        code: Any,
+        *,
+        owns_process: bool,
+        loop: EventLoop | None = None,
+    ) -> None:
+        """Filters that share a process share its `loop`, which is then for its owner to close."""
+        self.loop = loop or EventLoop(owns_process=owns_process)
+        self._close_loop = self.loop.close if loop is None else lambda: None
         self.context = copy_context()
         """What the import and `__init__` have set. Each call gets a copy."""
         self.on_await: Callable[[], None] = lambda: None
@@ -32,7 +41,7 @@ class Caller:
         try:
             self.hop = self._build_in_loop(build) if _needs_loop(code) else self.context.run(build)
         except BaseException:
-            self.loop.close()
+            self._close_loop()
             raise
         self.context.run(current_host.set, self.hop)
         self.hop.run_in_loop = self._run_in_loop
@@ -63,7 +72,7 @@ class Caller:
             if inspect.isawaitable(closing := self.context.run(self.hop.close)):
                 self.loop.run(lambda: closing, self.context)
         finally:
-            self.loop.close()
+            self._close_loop()
 
     def _run_in_loop(self, job: Job[list[Outcome]]) -> list[Outcome]:
         self.on_await()

@@ -4,8 +4,10 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 
-from duto.errors import Defer, Reject, descriptor_shortage
-from duto.loading import class_name, user_traceback
+from duto.codecs import BodyError
+from duto.errors import Defer, Pause, Reject, descriptor_shortage
+from duto.loading import class_name, is_among_classes, user_traceback
+from duto.model.plan import FilterSpec
 from duto.model.policy import Failure, Verdict
 from duto.model.text import storable
 
@@ -17,32 +19,48 @@ class Refused(Exception):
     """Duto's own verdict that no retry could help."""
 
 
-def failure_of(error: BaseException) -> Failure:
+def failure_of(error: BaseException, spec: FilterSpec) -> Failure:
     with suppress(BaseException):
-        return _judge(error)
+        return _judge(error, spec)
     verdict = Verdict.REJECT if issubclass(type(error), Reject) else Verdict.RETRY
     text = f"{class_name(error)}: <the exception could not be printed>"
     return _failure(verdict, text, user_traceback(error), error)
 
 
-def _judge(error: BaseException) -> Failure:
+def _judge(error: BaseException, spec: FilterSpec) -> Failure:
     if isinstance(error, Refused):
         cause = error.args[0]
-        return _failure(Verdict.REJECT, str(error), "", None if isinstance(cause, str) else cause)
+        verdict = Verdict.UNFIT if isinstance(cause, BodyError) else Verdict.REJECT
+        return _failure(verdict, str(error), "", None if isinstance(cause, str) else cause)
     leaves = list(_leaves(error))
     # The other errors of a group cannot save a message that is unfit, nor may a Defer hide them.
     if rejects := [leaf for leaf in leaves if isinstance(leaf, Reject)]:
         text = str(rejects[0]) or "Rejected"
         return _failure(Verdict.REJECT, text, user_traceback(error), rejects[0])
-    faults = [leaf for leaf in leaves if not isinstance(leaf, Defer)]
+    faults = [leaf for leaf in leaves if not isinstance(leaf, Defer | Pause)]
     if not faults:
         # Checked again, since a subclass can skip the check.
-        delay = max(Defer(leaf.seconds).seconds for leaf in leaves if isinstance(leaf, Defer))
+        delay = max(
+            Defer(leaf.seconds).seconds for leaf in leaves if isinstance(leaf, Defer | Pause)
+        )
+        if any(isinstance(leaf, Pause) for leaf in leaves):
+            cause = error.__cause__ or error.__context__
+            text = f"Pause({delay:g})" + (f" after {_summary(cause)}" if cause else "")
+            return Failure(Verdict.PAUSE, storable(text, MAX_ERROR_CHARACTERS), delay=float(delay))
         return Failure(Verdict.DEFER, "Deferred", delay=float(delay))
     text = _summary(error) if faults[0] is error else f"{_summary(error)}: {_summary(faults[0])}"
     if shortage := descriptor_shortage(faults[0]):
         text += f"\n{shortage}"
-    return _failure(Verdict.RETRY, text, user_traceback(error), error)
+    return _failure(_verdict(faults, spec), text, user_traceback(error), error)
+
+
+def _verdict(faults: list[BaseException], spec: FilterSpec) -> Verdict:
+    others = [fault for fault in faults if not is_among_classes(fault, spec.pause_on)]
+    if not others:
+        return Verdict.OUTAGE
+    if spec.retry_on is None or all(is_among_classes(fault, spec.retry_on) for fault in others):
+        return Verdict.RETRY
+    return Verdict.REJECT
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:

@@ -1,9 +1,15 @@
 """Giving a hop's outputs their places in the groups that joins wait for, and in its job."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 
+from msgspec.structs import replace
+
+from duto.errors import UsageError
+from duto.model.batches import NOT_ONLY_JOBS, is_shared
 from duto.model.envelope import Membership, Outgoing
 from duto.model.jobs import is_job
+from duto.model.message import check_debounce
+from duto.worker.failures import Refused
 
 
 class Grouping:
@@ -19,6 +25,7 @@ class Grouping:
         regions: Mapping[str, Container[str]],
     ) -> None:
         self._memberships = [*inherited]
+        self._is_shared = bool(inherited) and is_shared(inherited[0])
         self._callers = callers
         self._regions = regions
         self._placed: dict[str, int] = {}
@@ -34,12 +41,31 @@ class Grouping:
                 self._memberships.append(Membership(caller.pipe, caller.envelope.id, b""))
         for member in self._memberships:
             self._add_members(member, outputs, is_last=is_last)
+        if self._is_shared:
+            outputs[:] = [copy for output in outputs for copy in self._for_each_job(output)]
         for output in outputs:
             groups = output.envelope.groups or ()
             if arrived := [member for member in groups if member.join == output.pipe]:
                 output.envelope.groups = arrived
                 if is_job(arrived[0].group):
                     output.envelope.dedupe = None  # Or one job's reply could displace another's.
+            if output.debounce:
+                try:
+                    check_debounce(output)
+                except UsageError as error:
+                    raise Refused(error) from None
+
+    def _for_each_job(self, output: Outgoing) -> Iterator[Outgoing]:
+        """What comes of a batch is a reply to each job that asks for it, and stays for the rest."""
+        groups = output.envelope.groups or []
+        if not (replies := [m for m in groups if m.join == output.pipe and is_job(m.group)]):
+            yield output
+            return
+        for reply in replies:
+            yield replace(output, envelope=replace(output.envelope, groups=[reply]))
+        jobs = sum(is_job(member.group) for member in self._memberships)
+        if len(replies) < jobs or self._memberships[0].group == NOT_ONLY_JOBS.group:
+            yield replace(output, envelope=replace(output.envelope, groups=None))
 
     def _add_members(self, member: Membership, outputs: list[Outgoing], *, is_last: bool) -> None:
         region, before = self._regions.get(member.join, ()), self._placed.get(member.group, 0)

@@ -21,6 +21,7 @@ from duto.model.policy import Failure, Verdict
 from duto.model.records import Delivery
 from duto.system import forks
 from duto.telemetry.logs import current_delivery
+from duto.worker.collecting import open_batch, seal
 from duto.worker.current import current_batch
 from duto.worker.failures import Refused, failure_of
 from duto.worker.jobs import JobLink
@@ -28,8 +29,12 @@ from duto.worker.loop import Job
 from duto.worker.outputs import Split, route
 from duto.worker.results import Outcome
 from duto.worker.routing import Router
+from duto.worker.sources import SourceRouter
 
 SerialCaller = Callable[[Delivery], bytes | Outcome]
+
+_SHARED_VERDICTS = (Verdict.DEFER, Verdict.PAUSE, Verdict.OUTAGE)
+"""From a batch, these are true of each of its messages."""
 
 
 def timeout_error(spec: FilterSpec) -> str:
@@ -56,11 +61,13 @@ class Hop:
         self.jobs = JobLink()
         self._pid = os.getpid()
         self._signature = Signature.in_plan(plan, spec, code)
-        self._router = Router(plan, spec)
         self._input = self._signature.input
-        self._instance: Any = code() if isinstance(code, type) else None
+        self._router = (
+            SourceRouter(plan, spec, self._input.decode) if spec.source else Router(plan, spec)
+        )
+        self._instance: Any = code() if isinstance(code, type) and not spec.seals else None
         self._function = code if self._instance is None else self._instance.process
-        has_plain_calls = self._router.has_plain_outputs and spec.of is None
+        has_plain_calls = self._router.has_plain_outputs and not (spec.of or spec.collects)
         self._call_serially = self._plain_caller() if has_plain_calls else self.call_one
 
     def close(self) -> Any:
@@ -72,6 +79,9 @@ class Hop:
 
     def message_of(self, delivery: Delivery) -> Message[Any]:
         """With a body of its own, since the call may have changed the one that it was given."""
+        if self.spec.source or self.spec.collects:
+            body = self._arguments(delivery)[0] if self.spec.collects else None
+            return delivered(delivery.envelope, body, delivery.attempts + 1)
         parameter = self._signature.split_input if self.spec.of else self._input
         message: Message[Any] = self._value(
             parameter._replace(wants_message=True), delivery.envelope, delivery
@@ -142,6 +152,8 @@ class Hop:
     def call(self, deliveries: list[Delivery]) -> list[Outcome]:
         if self.spec.batch is None:
             return [self.call_one(deliveries[0])]
+        if self.spec.seals:
+            return seal(deliveries, self._input, self._router, self.spec.to[0], self._failed)
         batch = _Batch(self, deliveries)
         try:
             results = self._function(batch.values) if batch.values else []
@@ -218,6 +230,11 @@ class Hop:
 
     def _arguments(self, delivery: Delivery) -> tuple[Any, ...]:
         signature = self._signature
+        if self.spec.source and isinstance(self._router, SourceRouter):
+            tick = self._router.begin(delivery)
+            return (tick,) if signature.takes_tick else ()
+        if self.spec.collects:
+            return (open_batch(delivery, signature.input, self._router),)
         if self.spec.of is None:
             return (self._value(signature.input, delivery.envelope, delivery),)
         if delivery.parts is None:
@@ -265,7 +282,7 @@ class Hop:
         forks.end_if_forked_from(self._pid, error)
         if issubclass(type(error), self.interrupts):
             raise error
-        return Outcome([], failure=failure_of(error))
+        return Outcome([], failure=failure_of(error, self.spec))
 
 
 class _Batch:
@@ -307,7 +324,7 @@ class _Batch:
 
     def fail(self, outcome: Outcome) -> list[Outcome]:
         failure = outcome.failure
-        if failure and len(self._passed) > 1 and failure.verdict is not Verdict.DEFER:
+        if failure and len(self._passed) > 1 and failure.verdict not in _SHARED_VERDICTS:
             failure.verdict = Verdict.CULPRIT_UNKNOWN
         self._outcomes |= dict.fromkeys(self._passed, outcome)
         return self._in_order()

@@ -33,10 +33,10 @@ def within_limits(outcome: Outcome) -> bytes:
     return pack(Outcome([], outcome.took, Failure(Verdict.REJECT, _too_much())))
 
 
-def _too_much() -> str:
+def _too_much(remedy: str = Router.too_many_remedy) -> str:
     return (
         f"One call gave over {MAX_OUTPUTS:,} messages, {MAX_OUTPUT_BYTES // MIB:,} MiB in all, or "
-        f"{MAX_SETTINGS_BYTES // MIB:,} MiB of ids, keys and headers. Split the work in two stages."
+        f"{MAX_SETTINGS_BYTES // MIB:,} MiB of ids, keys and headers. {remedy}"
     )
 
 
@@ -76,7 +76,7 @@ class Split:
         for output in outputs[before:]:
             self._bytes += len(output.envelope.body)
         if len(outputs) + len(self._pipes) > MAX_OUTPUTS or self._bytes > MAX_OUTPUT_BYTES:
-            raise Refused(_too_much())
+            raise Refused(_too_much(self._router.too_many_remedy))
         if len(outputs) >= LOOSE_OUTPUTS and self._packs:
             self._pack(is_last=False)
 
@@ -94,4 +94,5 @@ class Split:
         if not self._pipes:
             return self._router.seal(self._source, self._outputs)
         self._pack(is_last=True)
-        return Outcome(self._router.with_blobs(self._bundler.finish()), pipes=pack(self._pipes))
+        outputs = self._router.with_blobs(self._bundler.finish())
+        return self._router.finish(Outcome(outputs, pipes=pack(self._pipes)))

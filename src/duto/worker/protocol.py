@@ -37,12 +37,19 @@ class Chunk(Struct, tag=True):
     """The filter's output pipes that another pipeline reads. Jobs go on in those."""
 
 
+class Switch(Struct, tag=True):
+    """To an idle worker that sources share. It answers as it did its assignment."""
+
+    filter: str
+
+
 class Stop(Struct, tag=True):
     pass
 
 
 class Ready(Struct, tag=True):
-    pass
+    code: dict[str, str] = {}
+    """A digest of each of the user's files that it has imported."""
 
 
 class StartFailed(Struct, tag=True):
@@ -54,5 +61,5 @@ class JobProgress(Struct, tag=True):
     by_job: dict[str, str]
 
 
-ToWorker = Assignment | Chunk | Stop
+ToWorker = Assignment | Chunk | Switch | Stop
 ToRunner = Ready | StartFailed | Finished | JobProgress

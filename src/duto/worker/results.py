@@ -16,6 +16,7 @@ from msgspec import Struct
 from duto.model.bundle import Bundle
 from duto.model.envelope import MIB, Outgoing, as_array
 from duto.model.policy import Failure, Verdict
+from duto.model.sources import Cursor
 from duto.worker.jobs import CANCELLATION_BYTES
 
 SHARED_BYTES = 2 * MIB
@@ -31,6 +32,8 @@ class Outcome(Struct, array_like=True, omit_defaults=True, gc=False):
     failure: Failure | None = None
     pipes: bytes | None = None
     """If outputs are in bundles: the pipe of each output in the order given, as MessagePack."""
+    cursor: Cursor | None = None
+    """A source's, if it has changed."""
 
 
 class PlainCalls(NamedTuple):
@@ -126,6 +129,9 @@ class Progress:
 
     def mark_async(self) -> None:
         self._is_async[0] = 1
+
+    def unmark_async(self) -> None:
+        self._is_async[0] = 0
 
     def clear(self) -> None:
         self.call_started_at[0] = 0.0

@@ -7,6 +7,7 @@ from typing import Any
 from duto.blobs import Writer, blob_store_of, with_body
 from duto.errors import UsageError
 from duto.loading import body_types as type_loading
+from duto.model.batches import is_shared
 from duto.model.bundle import Bundle
 from duto.model.envelope import (
     Envelope,
@@ -15,8 +16,8 @@ from duto.model.envelope import (
     fingerprint,
     qualified_id,
 )
-from duto.model.jobs import job_leaves_store, job_of
-from duto.model.message import Message, apply_settings
+from duto.model.jobs import GROUP_SUFFIX, is_job, job_leaves_store, job_of
+from duto.model.message import Message, apply_settings, check_debounce
 from duto.model.plan import FilterSpec, Plan
 from duto.model.text import listed
 from duto.model.topology import Topology
@@ -27,7 +28,12 @@ from duto.worker.results import Outcome
 log = logging.getLogger("duto")
 
 
+Encoded = tuple[bytes, str, str | None]
+
+
 class Router:
+    too_many_remedy = "Split the work in two stages."
+
     def __init__(self, plan: Plan, spec: FilterSpec) -> None:
         self._spec = spec
         self._brokers = {to: plan.traits[plan.url_of(to)] for to in spec.to}
@@ -81,17 +87,22 @@ class Router:
                 self._spec.name,
             )
         for pipe in pipes:
-            body, content_type, hint = self.encoders[pipe](value)
-            id = derived_id(source.id, source.trace, before + len(outputs), pipe)
-            envelope = Envelope(id, source.trace, body, content_type, 0.0, source.priority)
-            envelope.key, envelope.headers, envelope.hint = source.key, source.headers, hint
-            output = Outgoing(pipe, envelope)
+            encoded = self.encoders[pipe](value)
+            output = Outgoing(pipe, self._envelope(source, before + len(outputs), pipe, encoded))
             if message is not None:
                 self._brokers[pipe].check(message, pipe)
                 apply_settings(message, output)
                 if message.headers and source.headers:
                     Message(None, headers=output.envelope.headers or {})  # Checks their sum.
+                if output.debounce:
+                    check_debounce(output)
             outputs.append(output)
+
+    def _envelope(self, source: Envelope, position: int, pipe: str, encoded: Encoded) -> Envelope:
+        id = derived_id(source.id, source.trace, position, pipe)
+        envelope = Envelope(id, source.trace, encoded[0], encoded[1], 0.0, source.priority)
+        envelope.key, envelope.headers, envelope.hint = source.key, source.headers, encoded[2]
+        return envelope
 
     def seal(self, source: Envelope, outputs: list[Outgoing]) -> Outcome:
         """Finish the outputs of a call that succeeded."""
@@ -101,9 +112,13 @@ class Router:
                 output.envelope.id = derived_id(parent, source.trace, position, output.pipe)
         if source.groups or self._opens:
             self.grouping(source).place(outputs, is_last=True)
-            if not self._is_one_broker and job_of(source):
+            if not self._is_one_broker and source.groups:
                 _refuse_to_carry_job(outputs)
-        return Outcome(self.with_blobs([*outputs]))
+        return self.finish(Outcome(self.with_blobs([*outputs])))
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        """Add what the call has left besides its outputs."""
+        return outcome
 
     def with_blobs(self, outputs: list[Outgoing | Bundle]) -> list[Outgoing | Bundle]:
         for output in outputs if self._blob_stores else ():
@@ -112,7 +127,8 @@ class Router:
                 if len(envelope.body) <= blob_store.threshold:
                     continue
                 if job_of(envelope) and envelope.groups and envelope.groups[0].join == output.pipe:
-                    envelope.blob = blob_store.put_reply(envelope.body, envelope.trace)
+                    job_id = envelope.groups[0].group.removesuffix(GROUP_SUFFIX)
+                    envelope.blob = blob_store.put_reply(envelope.body, job_id)
                 else:
                     envelope.blob = blob_store.put(envelope.body, self._writer)
                 envelope.body = b""
@@ -121,9 +137,11 @@ class Router:
     def grouping(self, source: Envelope) -> Grouping:
         callers = [Outgoing(join, self._caller(source, join)) for join in self._opens]
         groups, regions = source.groups or [], self._regions
-        if job_of(source):
-            reply = groups[0].join
-            regions = {**regions, reply: {*self._read_here, *self.read_elsewhere, reply}}
+        if replies := {
+            member.join for member in groups if is_job(member.group) or is_shared(member)
+        }:
+            read = {*self._read_here, *self.read_elsewhere}
+            regions = {**regions, **{reply: {*read, reply} for reply in replies}}
         return Grouping(groups, callers, regions)
 
     def _caller(self, source: Envelope, join: str) -> Envelope:
@@ -151,5 +169,5 @@ class Router:
 
 def _refuse_to_carry_job(outputs: list[Outgoing]) -> None:
     for output in outputs:
-        if job_of(output.envelope):
+        if any(is_job(member.group) for member in output.envelope.groups or ()):
             raise Refused(str(job_leaves_store(output.pipe)))

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from duto.loading import user_traceback
 from duto.model.bundle import Bundle, count_of
+from duto.model.policy import Verdict
 from duto.model.records import Claimed, Delivery, deliveries
 from duto.system import clock
 from duto.system.channel import Channel
@@ -19,28 +20,36 @@ from duto.worker.protocol import Chunk
 from duto.worker.results import IS_OUTCOME, Finished, Outcome, Progress, finished
 
 
-def serve(caller: Caller, channel: Channel, shared: Progress) -> None:
-    """Return when the runner says stop, which it does only to an idle worker."""
+def serve(caller: Caller, channel: Channel, shared: Progress) -> object:
+    """Give what the runner says next that is no chunk, which it does only to an idle worker."""
     spec, loop = caller.hop.spec, caller.loop
     caller.on_await = shared.mark_async
     if spec.concurrency > 1:
-        (_serve_in_tasks if spec.is_async else _serve_in_threads)(caller, channel)
-        return
+        chunks = _Chunks(caller, channel.next)
+        (_serve_in_tasks if spec.is_async else _serve_in_threads)(caller, channel, chunks)
+        return chunks.last
     # Between chunks, the filter's own tasks run.
-    for chunk in _chunks(
-        caller, lambda: loop.wait(channel.next) if loop.exists else channel.next()
-    ):
+    chunks = _Chunks(caller, lambda: loop.wait(channel.next) if loop.exists else channel.next())
+    for chunk in chunks:
         if spec.is_serial:
             result = _run_serially(chunk, caller, shared)
         else:
             result = _timed(chunk, clock.now(), caller.call(deliveries(chunk.messages)))
         _send(caller, channel, result)
+    return chunks.last
 
 
-def _chunks(caller: Caller, receive: Callable[[], object]) -> Iterator[Chunk]:
-    while isinstance(chunk := receive(), Chunk):
-        caller.hop.follow_jobs_into(chunk.read_elsewhere)
-        yield chunk
+class _Chunks:
+    def __init__(self, caller: Caller, receive: Callable[[], object]) -> None:
+        self.last: object = None
+        self._hop = caller.hop
+        self._receive = receive
+
+    def __iter__(self) -> Iterator[Chunk]:
+        while isinstance(chunk := self._receive(), Chunk):
+            self._hop.follow_jobs_into(chunk.read_elsewhere)
+            yield chunk
+        self.last = chunk
 
 
 def _send(caller: Caller, channel: Channel, *results: Finished) -> None:
@@ -68,7 +77,8 @@ def _run_serially(chunk: Chunk, caller: Caller, shared: Progress) -> Finished:
         else:
             result.took = seconds
             surplus += count_of(result.outputs) - 1
-            if 0 < chunk.max_outputs <= count + 1 + surplus:
+            may_hold = result.failure and result.failure.verdict in (Verdict.PAUSE, Verdict.OUTAGE)
+            if may_hold or 0 < chunk.max_outputs <= count + 1 + surplus:
                 deadline = 0.0
             size = len(result := within_limits(result))
             sizes[count] = size + IS_OUTCOME
@@ -105,7 +115,7 @@ def die(error: BaseException) -> NoReturn:
     exit_now(1)
 
 
-def _serve_in_threads(caller: Caller, channel: Channel) -> None:
+def _serve_in_threads(caller: Caller, channel: Channel, chunks: _Chunks) -> None:
     def run(chunk: Chunk) -> None:
         try:
             result = _timed(chunk, clock.now(), caller.call(deliveries(chunk.messages)))
@@ -114,7 +124,7 @@ def _serve_in_threads(caller: Caller, channel: Channel) -> None:
             die(error)
 
     def listen() -> None:
-        for chunk in _chunks(caller, channel.next):
+        for chunk in chunks:
             threads.submit(run, chunk)
 
     threads = thread_pool(caller.hop.spec.concurrency)
@@ -122,7 +132,7 @@ def _serve_in_threads(caller: Caller, channel: Channel) -> None:
     threads.shutdown()
 
 
-def _serve_in_tasks(caller: Caller, channel: Channel) -> None:
+def _serve_in_tasks(caller: Caller, channel: Channel, chunks: _Chunks) -> None:
     loop = caller.loop.get()
     unsent: list[Finished] = []
 
@@ -141,7 +151,7 @@ def _serve_in_tasks(caller: Caller, channel: Channel) -> None:
             die(error)
 
     def listen() -> None:
-        for chunk in _chunks(caller, channel.next):
+        for chunk in chunks:
             job = partial(run, chunk)
             loop.call_soon_threadsafe(caller.loop.start, job, caller.context.copy(), check)
 

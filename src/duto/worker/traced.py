@@ -4,7 +4,6 @@ from typing import Any
 
 from duto.model.bundle import one_by_one
 from duto.model.plan import FilterSpec, Plan
-from duto.model.policy import Verdict
 from duto.model.records import Delivery
 from duto.telemetry.spans import Processing, has_context, has_provider
 from duto.worker.hop import Hop, SerialCaller
@@ -32,7 +31,7 @@ class TracedHop(Hop):
             return _report(span, [super().call_one(delivery)])[0]
 
     def call(self, deliveries: list[Delivery]) -> list[Outcome]:
-        if self.spec.batch is None or not _is_traced(deliveries):
+        if self.spec.batch is None or self.spec.seals or not _is_traced(deliveries):
             return super().call(deliveries)
         with self._span(deliveries) as span:
             return _report(span, super().call(deliveries))
@@ -59,6 +58,6 @@ def _report(span: Processing, outcomes: list[Outcome]) -> list[Outcome]:
     for outcome in outcomes:
         for output in one_by_one(outcome.outputs):
             span.gave(output.envelope)
-        if outcome.failure and outcome.failure.verdict is not Verdict.DEFER:
+        if outcome.failure and outcome.failure.verdict.is_failure:
             span.failed(outcome.failure.error, outcome.failure.kind)
     return outcomes
