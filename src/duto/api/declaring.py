@@ -26,7 +26,7 @@ from duto.model.checks import (
 )
 from duto.model.plan import MAX_WORKERS, BodyPlan, FilterSpec, PipeOptions
 from duto.model.sources import SourceSpec
-from duto.model.text import did_you_mean, listed
+from duto.model.text import did_you_mean, listed, storable
 from duto.model.topology import Topology
 
 MAX_CONCURRENCY = 10_000
@@ -49,6 +49,7 @@ class FilterOptions(TypedDict, total=False):
     dead_to: str | None
     timeout: Seconds | None
     workers: int | tuple[int, int] | None
+    env: Sequence[Mapping[str, str]] | None
     max_calls: int | None
     concurrency: int
     batch: int | None
@@ -242,6 +243,9 @@ def _spec(name: str, pipe: str, of: str | None, code: Any, options: FilterOption
             raise UsageError(f"there is no option {option!r}.{hint}")
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
     given |= {key: in_seconds(given[key]) for key in given.keys() & _SPANS}
+    if "env" in given:
+        given["env"] = _environments(given["env"])
+        given.setdefault("workers", len(given["env"]))
     if "workers" in given:
         given["least_workers"], given["most_workers"] = _workers(given.pop("workers"))
     if isinstance(backoff := given.get("backoff"), list | tuple | range):
@@ -287,10 +291,23 @@ def _exceptions(option: str, given: Any) -> tuple[str, ...]:
     return tuple(map(portable_name, classes))
 
 
+def _environments(entries: Any) -> tuple[tuple[tuple[str, str], ...], ...]:
+    if not (isinstance(entries, list | tuple) and entries) or not all(
+        isinstance(entry, Mapping) for entry in entries
+    ):
+        raise UsageError('env takes a dict for each worker, such as [{"GPU": "0"}, {"GPU": "1"}].')
+    for name, value in (pair for entry in entries for pair in entry.items()):
+        if not (isinstance(name, str) and name and name.isprintable()) or "=" in name:
+            raise UsageError(f"env has {name!r:.100}, which cannot name a variable.")
+        if not isinstance(value, str) or storable(value, len(value)) != value:
+            raise UsageError(f"env's {name} must be text with no NUL. Convert it with str().")
+    return tuple(tuple(entry.items()) for entry in entries)
+
+
 def _workers(workers: Any) -> tuple[int, int]:
     is_range = isinstance(workers, tuple | list) and len(workers) == 2
     least, most = workers if is_range else (workers, workers)
-    check_whole("workers", least, 1, MAX_WORKERS)
+    check_whole("workers", least, 0 if is_range else 1, MAX_WORKERS)
     check_whole("workers", most, 1, MAX_WORKERS)
     if least > most:
         raise UsageError(f"workers={workers!r} is backwards. Write it as (least, most).")
@@ -313,5 +330,10 @@ def _check_values(spec: FilterSpec) -> None:
     for option in ("ordered", "fair"):
         if not isinstance(value := getattr(spec, option), bool):
             raise UsageError(f"{option} must be True or False, not {value!r:.100}.")
+    if spec.env and spec.most_workers > len(spec.env):
+        raise UsageError(
+            f"workers allows {spec.most_workers}, but env has an entry for only {len(spec.env)}. "
+            "Repeat an entry for each worker that may share it."
+        )
     if spec.dead_to is not None:
         check_pipe_name(spec.dead_to)

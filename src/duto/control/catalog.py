@@ -130,7 +130,8 @@ class Catalog(Controls):
             if recorded.pipeline == plan.name and pipe not in still_served:
                 changes[f"filter/{pipe}"] = None
         for spec in plan.filters:
-            changes[f"filter/{spec.pipe}"] = RecordedFilter(plan.name, spec)
+            without_env = msgspec.structs.replace(spec, env=((),) * len(spec.env))
+            changes[f"filter/{spec.pipe}"] = RecordedFilter(plan.name, without_env)
         for pipe, options in plan.pipes.items():
             url = options.url and redact(options.url)
             blobs = options.blobs and redact_blobs(options.blobs)

@@ -50,6 +50,8 @@ class FilterSpec(Struct, frozen=True, kw_only=True):
     fair: bool = False
     limit_per_key: int | None = None
     rate_per_key: float | None = None
+    env: tuple[tuple[tuple[str, str], ...], ...] = ()
+    """The variables of each worker. A broker's record has none, as they may be secrets."""
     source: SourceSpec | None = None
     seals: Literal["any", "by_key"] | None = None
     """Set for the first half of a `collect`, which makes batches of up to `batch` messages."""
@@ -73,7 +75,8 @@ class FilterSpec(Struct, frozen=True, kw_only=True):
     @property
     def useful_workers(self) -> int:
         """More than these would be idle."""
-        return -(-self.limit // self.concurrency) if self.limit else MAX_WORKERS
+        most = len(self.env) or MAX_WORKERS
+        return min(most, -(-self.limit // self.concurrency)) if self.limit else most
 
     @property
     def written_pipes(self) -> tuple[str, ...]:

@@ -64,6 +64,7 @@ def register(plan: Plan, served: list[FilterSpec], url: str, now: float, broker:
         for spec in here:
             if not spec.source:
                 broker.set_ordered(spec.pipe, spec.ordered)
+                broker.set_fair(spec.pipe, spec.fair)
         begin_schedules(broker, here, now)
     if url == plan.url:
         Catalog(broker).publish(plan, fleet.served, without_secrets)

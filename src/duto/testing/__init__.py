@@ -117,6 +117,7 @@ class _Trial:
     def add(self, spec: FilterSpec, caller: Caller) -> None:
         self._callers[spec.pipe] = caller
         self.store.set_ordered(spec.pipe, spec.ordered)
+        self.store.set_fair(spec.pipe, spec.fair)
 
     def drain(self) -> None:
         specs, now = self._plan.filters, time.time() + self._skipped
