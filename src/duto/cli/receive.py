@@ -1,11 +1,14 @@
 """`duto receive`."""
 
+import math
 import os
 import re
 import stat
 import sys
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
 from itertools import islice
@@ -14,16 +17,22 @@ from typing import Annotated
 
 from typer import Option
 
-from duto.api.receiving import receiving, without_unreadable
+from duto.api.receiving import Receiver, receiving, without_unreadable
 from duto.cli.bodies import as_its_library_wrote_it, json_line, shown
 from duto.cli.options import AsJson, PipeName, Url, locate
-from duto.cli.terminal import emit
+from duto.cli.terminal import emit, say
 from duto.codecs import FORMATS
 from duto.control.locator import Location
-from duto.errors import DutoError, UsageError
+from duto.errors import BrokerUnavailable, DutoError, LeaseLost, UsageError
 from duto.model.checks import check_number, check_whole
 from duto.model.envelope import BYTES, JSON, TEXT, Envelope
+from duto.model.records import Delivery
 from duto.system import clock, sync_folder
+from duto.system.signals import stopping_by
+
+RETRY_SECONDS = 1.0
+STOP_SECONDS = 5.0
+"""How long a stop waits for a broker or a reader that does not answer."""
 
 # Windows keeps the names of its devices, whatever suffix follows.
 _PLAIN_NAME = re.compile(r"(?ai)(?!(?:con|prn|aux|nul|com\d|lpt\d)$)[\w-]{1,100}")
@@ -36,6 +45,9 @@ def receive(
     wait: Annotated[
         float, Option(metavar="SECONDS", help="Wait this long whenever the pipe is empty.")
     ] = 0.0,
+    follow: Annotated[
+        bool, Option("--follow", help="Wait for ever, until SIGTERM or Ctrl-C.")
+    ] = False,
     peek: Annotated[bool, Option("--peek", help="Leave the messages in the pipe.")] = False,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write a file for each.")] = None,
     as_json: AsJson = False,
@@ -45,15 +57,21 @@ def receive(
     if limit is not None:
         check_whole("--limit", limit)
     check_number("--wait", wait, zero=True)
-    location = locate(url, pipe)
-    write = partial(_write, location, out, as_json)
+    if follow and peek:
+        raise UsageError("--peek would show the same messages for ever. Leave it or --follow out.")
+    if follow and wait:
+        raise UsageError("--follow waits for ever. Leave it or --wait out.")
+    taker = _Taker(limit or sys.maxsize, out, as_json)
     try:
-        if out is not None:
-            out.mkdir(parents=True, exist_ok=True)
-        if peek:
-            _peek(location, write, limit, wait)
+        if follow:
+            with suppress(_Stopped), stopping_by(taker.stop):
+                taker.follow(_locate_once_stored(url, pipe))
+        elif peek:
+            location = locate(url, pipe)
+            _make_folder(out)
+            _peek(location, partial(_write, location, out, as_json), limit, wait)
         else:
-            _take(location, write, limit or sys.maxsize, wait, out)
+            taker.take(locate(url, pipe), wait)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -75,20 +93,88 @@ def _peek(
             write(envelope)
 
 
-def _take(
-    location: Location, write: Callable[[Envelope], None], limit: int, wait: float, out: Path | None
-) -> None:
-    with receiving(location) as receiver:
-        while limit and (page := receiver.take(limit, clock.now() + wait)):
-            written = []
+class _Stopped(BaseException):
+    """Ends a wait for messages."""
+
+
+class _Taker:
+    def __init__(self, limit: int, out: Path | None, as_json: bool) -> None:
+        self._left = limit
+        self._out = out
+        self._as_json = as_json
+        self._is_stopped = self._is_writing = self._is_cut_off = False
+
+    def take(self, location: Location, wait: float) -> None:
+        _make_folder(self._out)
+        with receiving(location) as receiver:
+            while self._left and not self._is_stopped:
+                # Just after an outage it only looks, to learn that the broker is back.
+                was_cut_off = self._is_cut_off
+                page = receiver.take(self._left, clock.now() + (0 if was_cut_off else wait))
+                if was_cut_off:
+                    self._is_cut_off = False
+                    say("The broker answers again.")
+                elif not page:
+                    return
+                self._write_page(location, receiver, page)
+
+    def follow(self, location: Location) -> None:
+        while self._left and not self._is_stopped:
             try:
-                for delivery, envelope in receiver.readable(page, location.with_body):
-                    write(envelope)
-                    written.append(delivery)
-            finally:
-                _make_durable(out)
+                self.take(location, math.inf)
+            except (BrokerUnavailable, LeaseLost) as error:
+                if not self._is_cut_off:
+                    self._is_cut_off = True
+                    say(f"{error} Trying again.")
+                time.sleep(RETRY_SECONDS)
+
+    def stop(self) -> None:
+        """For a signal handler. What was written is removed first, and the rest is put back."""
+        if self._is_stopped:
+            os._exit(0)
+        self._is_stopped = True
+        timer = threading.Timer(STOP_SECONDS, os._exit, [0])
+        timer.daemon = True
+        timer.start()
+        if not self._is_writing:
+            raise _Stopped
+
+    def _write_page(self, location: Location, receiver: Receiver, page: list[Delivery]) -> None:
+        written = []
+        self._is_writing = True
+        try:
+            for delivery, envelope in receiver.readable(page, location.with_body):
+                if self._is_stopped:
+                    break
+                _write(location, self._out, self._as_json, envelope)
+                written.append(delivery)
+        finally:
+            self._left -= len(written)
+            try:
+                _make_durable(self._out)
                 receiver.remove(written)
-            limit -= len(written)
+            finally:
+                self._is_writing = False
+
+
+def _locate_once_stored(url: str | None, pipe: str) -> Location:
+    """A follower is often started first, and only a sender or a runner creates a store."""
+    has_said_why = False
+    while True:
+        try:
+            return locate(url, pipe)
+        except UsageError as error:
+            if not str(error).startswith("There is no Duto store"):
+                raise
+            if not has_said_why:
+                has_said_why = True
+                say(f"{error} Waiting for it.")
+        time.sleep(RETRY_SECONDS / 4)
+
+
+def _make_folder(out: Path | None) -> None:
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)
 
 
 def _write(location: Location, out: Path | None, as_json: bool, envelope: Envelope) -> None:

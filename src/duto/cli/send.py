@@ -1,7 +1,8 @@
 """`duto send`."""
 
+import threading
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
 from typing import Annotated
 
 import msgspec
@@ -10,16 +11,20 @@ from typer import Option
 
 from duto.api.sending import CHUNK_MESSAGES, Sender
 from duto.cli.options import PipeName, Url, connect
+from duto.cli.records import prepare, say_sent
 from duto.cli.terminal import emit, say
 from duto.codecs import Raw
-from duto.codecs.files import FileFormat, Source, field_of
+from duto.codecs.files import FileFormat, Source
+from duto.codecs.files.formats import format_of, name_of
 from duto.control.locator import Locator
 from duto.errors import UsageError
 from duto.model.checks import check_pipe_name
 from duto.model.envelope import JSON, Outgoing
 from duto.model.message import Message
-from duto.model.text import counted, did_you_mean
+from duto.model.text import did_you_mean
 from duto.telemetry.progress import progress
+
+OPEN_INPUT_SECONDS = 1.5
 
 
 def send(
@@ -29,6 +34,9 @@ def send(
     file: Annotated[
         str | None, Option(metavar="F", help="Send a file's rows or lines; - is standard input.")
     ] = None,
+    follow: Annotated[
+        bool, Option("--follow", help="Send the file's records as they arrive, until Ctrl-C.")
+    ] = False,
     file_format: Annotated[FileFormat | None, Option(help="Default: by the file's name.")] = None,
     encoding: Annotated[str, Option(help="The file's encoding.")] = "utf-8",
     dedupe_by: Annotated[
@@ -49,6 +57,8 @@ def send(
 ) -> None:
     """Send each BODY and print its id, or send a file."""
     check_pipe_name(pipe)
+    if follow and file is None:
+        raise UsageError("--follow needs --file F, or --file - for standard input.")
     if (file is None) == (not bodies):
         raise UsageError("Give either BODY arguments or --file (- reads standard input).")
     if file is None and (file_format or dedupe_by):
@@ -66,7 +76,7 @@ def send(
     )
     locator = connect(url, create=True)
     if file is None:
-        values = [_json(body) if as_json else body for body in bodies or ()]
+        values = [json_body(body) if as_json else body for body in bodies or ()]
         sender = Sender(locator, pipe, timeout)
         for message in [sender.prepare(value, settings) for value in values]:
             sender.store([message])
@@ -74,7 +84,16 @@ def send(
     else:
         if as_json and file_format is None and not file.lower().endswith((".json", ".csv", ".tsv")):
             file_format = FileFormat.jsonl
-        with Source(file, file_format, encoding) as source:
+        if follow:
+            from duto.cli.send_follow import send_following
+
+            _warn_if_unknown(locator, pipe)
+            options = file_format, encoding, settings, dedupe_by
+            send_following(locator, pipe, timeout, file, *options)
+            return
+        with ExitStack() as opened:
+            with _explaining_wait(file, file_format or format_of(file)):
+                source = opened.enter_context(Source(file, file_format, encoding))
             _send_file(source, Sender(locator, pipe, timeout), settings, dedupe_by)
     _warn_if_unknown(locator, pipe)
 
@@ -86,13 +105,26 @@ def _header(text: str) -> tuple[str, str]:
     return name, value
 
 
-def _json(text: str) -> Raw:
+def json_body(text: str) -> Raw:
     try:
         return Raw(msgspec.json.format(text.encode(), indent=-1), JSON)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise UsageError(
             f"{text!r:.100} is not JSON ({error}). Correct it, or leave out --json to send text."
         ) from None
+
+
+@contextmanager
+def _explaining_wait(file: str, file_format: FileFormat) -> Iterator[None]:
+    notice = f"{name_of(file)} is still open, and nothing is sent until it ends."
+    if file_format not in (FileFormat.json, FileFormat.raw):
+        notice += " Add --follow to send each record as it arrives."
+    timer = threading.Timer(OPEN_INPUT_SECONDS, say, [notice])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _send_file(
@@ -116,8 +148,7 @@ def _send_file(
     except KeyboardInterrupt:
         say(f"Interrupted after {sender.sent:,} of {total:,}.")
         raise
-    repeats = f" Left out {counted(sender.duplicates, 'duplicate')}." if sender.duplicates else ""
-    say(f"Sent {counted(sender.sent - sender.duplicates, 'message')}.{repeats}")
+    say_sent(sender)
 
 
 def _check(messages: Iterator[Outgoing]) -> int:
@@ -133,13 +164,7 @@ def _messages(
     source: Source, sender: Sender, settings: Message[None], dedupe_by: str | None
 ) -> Iterator[Outgoing]:
     shared = None if settings == Message(None) else settings
-    for record in source:
-        dedupe = dedupe_by and field_of(record, dedupe_by)
-        try:
-            own = replace(settings, dedupe=dedupe) if dedupe else shared
-            yield sender.prepare(Raw(record.body, record.content_type, record.hint), own)
-        except UsageError as error:
-            raise UsageError(f"Line {record.line}: {error}") from None
+    return (prepare(record, sender, shared, dedupe_by) for record in source)
 
 
 def _warn_if_unknown(locator: Locator, pipe: str) -> None:

@@ -4,7 +4,8 @@ A row is passed over only if its shape shows that it is not data, and the user i
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 
 from duto.codecs.cells import NO_VALUE, Doubt, read_number, tidied
@@ -16,11 +17,21 @@ Rows = Iterator[tuple[int, list[str], bool]]
 _TOTALS = re.compile(r"(?i)\s*((grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale)\s*:?\s*")
 _RULE = re.compile(r"[-=+|: ]*(---|===)[-=+|: ]*|--")
 _BRACKETED = re.compile(r"\(\D+\d?\)|\[\D+\d?\]")
+_DIGIT = re.compile(r"\d")
 _ROUNDING = Decimal("0.01")
 _MOST_NOTICES = 10
 _MOST_FOOTER_ROWS = 50
 _MOST_TOTALS = 3
 """More rows than this are data, and each would cost a reading of the file."""
+
+
+class _Tally:
+    """Of the rows of data so far."""
+
+    def __init__(self, summed: Iterable[int], width: int) -> None:
+        self.count = 0
+        self.sums = dict.fromkeys(summed, Decimal())
+        self.always_filled = set(range(width))
 
 
 class Extras:
@@ -141,23 +152,33 @@ class Extras:
     def _is_totals(self, line: int, cells: list[str]) -> bool:
         """Total is also a name, so the row must add up, or lack what every other row has."""
         numbers = {at: n for at, cell in enumerate(cells) if (n := self._number(cell)) is not None}
-        sums = dict.fromkeys(numbers, Decimal())
-        width = self._layout.header.width
-        always_filled, count = set(range(width)), 0
-        for at_line, above, _ in self._reread():
-            if at_line == line:
-                break
-            if len(above) < width or self._kind_anywhere(above) or self._may_be_totals(above):
-                continue
-            count += 1
-            always_filled = {at for at in always_filled if above[at].strip()}
-            for at in sums:
-                sums[at] += self._number("".join(above[at : at + 1])) or 0
-        adding_up = [count > 1 and abs(sums[at] - n) <= _ROUNDING for at, n in numbers.items() if n]
+        tally = self._tally_above(line, numbers)
+        count, sums, always_filled = tally.count, tally.sums, tally.always_filled
+        adding_up = [
+            count > 1 and abs(sums.get(at, 0) - n) <= _ROUNDING for at, n in numbers.items() if n
+        ]
         lacks = any(not "".join(cells[at : at + 1]).strip() for at in always_filled)
         if _TOTALS.fullmatch(_filled(cells)[0]):
             return count > 0 and (any(adding_up) or lacks)
         return bool(adding_up) and all(adding_up) and lacks
+
+    def _tally_above(self, line: int, columns: Iterable[int]) -> _Tally:
+        tally = _Tally(columns, self._layout.header.width)
+        for at_line, above, _ in self._reread():
+            if at_line == line:
+                break
+            self._add(tally, above)
+        return tally
+
+    def _add(self, tally: _Tally, cells: list[str]) -> None:
+        is_short = len(cells) < self._layout.header.width
+        if is_short or self._kind_anywhere(cells) or self._may_be_totals(cells):
+            return
+        tally.count += 1
+        tally.always_filled = {at for at in tally.always_filled if cells[at].strip()}
+        for at in tally.sums:
+            if at < len(cells) and _DIGIT.search(cells[at]):
+                tally.sums[at] += self._number(cells[at]) or 0
 
     def _number(self, cell: str) -> Decimal | None:
         dialect = self._layout.dialect
@@ -186,6 +207,31 @@ class Extras:
         self._notices += 1
         if self._notices <= _MOST_NOTICES:
             self._notify(notice)
+
+
+class LiveExtras(Extras):
+    """For rows that come in bursts, and only once. Each burst may be the table's last."""
+
+    def __init__(self, layout: Layout, notify: Notify) -> None:
+        super().__init__(layout, notify, lambda: iter(()))
+        self._tally = _Tally(range(layout.header.width), layout.header.width)
+        self._untallied: deque[tuple[int, list[str]]] = deque()
+
+    def data(self, rows: Rows) -> Iterator[tuple[int, list[str]]]:
+        self._notices = 0
+        for line, cells in super().data(self._remembered(rows)):
+            yield line, cells
+            self._tally_above(line, ())
+
+    def _remembered(self, rows: Rows) -> Rows:
+        for row in rows:
+            self._untallied.append(row[:2])
+            yield row
+
+    def _tally_above(self, line: int, columns: Iterable[int]) -> _Tally:
+        while self._untallied and self._untallied[0][0] < line:
+            self._add(self._tally, self._untallied.popleft()[1])
+        return self._tally
 
 
 def _filled(cells: list[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """Reads a table's rows as JSON objects of strings, keyed by the header."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TextIO
 
@@ -14,18 +14,26 @@ from duto.model.envelope import JSON
 def read_csv(text: TextIO, notify: Notify) -> Iterator[Record]:
     start = text.tell()
     layout = find_layout(first_lines(text))
-    _report_top(layout, notify)
+    record_of = row_reader(layout, notify)
 
     def rows_under_header() -> Rows:
         text.seek(start)
         # The header is parsed again, so that its quotes are checked too.
         return islice(filled_rows(text, layout), 1, None)
 
+    for line, cells in Extras(layout, notify, rows_under_header).data(rows_under_header()):
+        yield record_of(line, cells)
+
+
+def row_reader(layout: Layout, notify: Notify) -> Callable[[int, list[str]], Record]:
+    """Checks the header, and gives what makes a record of a row's line and cells."""
+    _report_top(layout, notify)
     names, lengths, hint = _names(layout.header), layout.row_lengths, layout.dialect.hint
     unnamed = [column for column in range(max(lengths)) if not any(names[column : column + 1])]
     if is_numbered := _has_row_numbers(layout):
         notify("left out column 1, which has no name and only numbers the rows.")
-    for line, cells in Extras(layout, notify, rows_under_header).data(rows_under_header()):
+
+    def record_of(line: int, cells: list[str]) -> Record:
         if len(cells) not in lengths:
             raise _ragged(line, cells, layout)
         row = dict(zip(names, cells, strict=False))
@@ -34,7 +42,9 @@ def read_csv(text: TextIO, notify: Notify) -> Iterator[Record]:
             if column < len(cells) and cells[column].strip() and not is_row_number:
                 raise _value_without_name(line, cells, column, layout)
             row.pop("", None)
-        yield Record(line, encode_row(row), JSON, hint)
+        return Record(line, encode_row(row), JSON, hint)
+
+    return record_of
 
 
 def _report_top(layout: Layout, notify: Notify) -> None:

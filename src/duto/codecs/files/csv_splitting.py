@@ -13,8 +13,8 @@ from duto.codecs.files.record import Fault, too_large
 from duto.codecs.files.text import PIECE, pieces
 from duto.model.envelope import MAX_BODY_BYTES, MIB
 
-_SAMPLE_LINES = 200
-_SAMPLE_SIZE = 4 * MIB
+SAMPLE_LINES = 200
+SAMPLE_SIZE = 4 * MIB
 _QUOTED = re.compile(r'(?:[^"]++|"")*+')
 
 
@@ -41,8 +41,8 @@ def first_lines(text: TextIO) -> list[str]:
     """The lines from which to tell the layout. Comments at the top do not count."""
     csv.field_size_limit(MAX_BODY_BYTES)
     lines: list[str] = []
-    room, count = _SAMPLE_SIZE, 0
-    while count < _SAMPLE_LINES and (line := text.readline(room)):
+    room, count = SAMPLE_SIZE, 0
+    while count < SAMPLE_LINES and (line := text.readline(room)):
         if not (room := room - len(line)):
             if any(map(str.strip, lines)):
                 break
@@ -53,12 +53,19 @@ def first_lines(text: TextIO) -> list[str]:
 
 
 def filled_rows(text: TextIO, layout: Layout) -> Iterator[tuple[int, list[str], bool]]:
-    """From the header on: each row's line, its cells, and whether a blank row is above it."""
-    spaced = layout.header.spaces_follow(layout.separator)
+    """From the header on."""
     source = pieces(text)
     line = 1
     while line < layout.header.line:
         line += next(source).endswith(("\r", "\n"))
+    return split_rows(source, line, layout)
+
+
+def split_rows(
+    source: Iterator[str], line: int, layout: Layout
+) -> Iterator[tuple[int, list[str], bool]]:
+    """Each filled row's line, its cells, and whether a blank row is above it."""
+    spaced = layout.header.spaces_follow(layout.separator)
     held: list[str] = []
     size = 0
 
@@ -172,7 +179,7 @@ class _LongRowReader:
 def _long_header(line: int) -> Fault:
     return Fault(
         line,
-        f"this header is over the limit of {_SAMPLE_SIZE // MIB} MiB, or a name in it is over "
+        f"this header is over the limit of {SAMPLE_SIZE // MIB} MiB, or a name in it is over "
         f"{PIECE // 1024} KiB. Use fewer columns or, if this is no table, another --file-format.",
     )
 

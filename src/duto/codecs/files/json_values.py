@@ -22,14 +22,18 @@ _scan = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
 
 
 def read_json_lines(text: TextIO, notify: Notify) -> Iterator[Record]:
-    remedy = "Put one JSON value on each line, or pass --file-format json for one document."
     count, record = 0, None
     for number, line in enumerate(encoded_lines(text), 1):
         if line:
             count += 1
-            yield (record := _record(number, line, remedy))
+            yield (record := json_line(number, line))
     if count == 1 and record and record.body.startswith(b"["):
         notify("its one line is an array, which is one message. --file-format json splits it.")
+
+
+def json_line(number: int, line: bytes) -> Record:
+    remedy = "Put one JSON value on each line, or pass --file-format json for one document."
+    return _record(number, line, remedy)
 
 
 def read_json(text: TextIO, notify: Notify) -> Iterator[Record]:

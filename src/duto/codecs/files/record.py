@@ -24,6 +24,7 @@ class Fault(Exception):
 
     def __init__(self, line: int, explanation: str) -> None:
         super().__init__(f"line {line}: {explanation}")
+        self.line = line
 
 
 def too_large(line: int, other_remedy: str = "") -> Fault:

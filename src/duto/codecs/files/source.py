@@ -1,6 +1,5 @@
 """Opens a file or a stream so that it can be read twice: once to check it, once to send it."""
 
-import enum
 import io
 import shutil
 import sys
@@ -11,40 +10,26 @@ from pathlib import Path
 from typing import IO, Self, TextIO
 
 from duto.codecs.files.csv_rows import read_csv
+from duto.codecs.files.formats import (
+    FileFormat,
+    check_encoding,
+    format_of,
+    name_of,
+    not_text,
+    refuse_known_binary,
+    unreadable,
+)
 from duto.codecs.files.json_values import read_json, read_json_lines
 from duto.codecs.files.record import Fault, Record, too_large
 from duto.codecs.files.text import pieces, read_lines
 from duto.errors import UsageError
 from duto.model.envelope import BYTES, MAX_BODY_BYTES
 
-
-class FileFormat(enum.StrEnum):
-    csv = "csv"
-    jsonl = "jsonl"
-    json = "json"
-    lines = "lines"
-    raw = "raw"
-
-
-_FORMAT_BY_SUFFIX = {
-    ".csv": FileFormat.csv,
-    ".tsv": FileFormat.csv,
-    ".jsonl": FileFormat.jsonl,
-    ".ndjson": FileFormat.jsonl,
-    ".json": FileFormat.json,
-}
 _TEXT_READERS = {
     FileFormat.csv: read_csv,
     FileFormat.jsonl: read_json_lines,
     FileFormat.json: read_json,
     FileFormat.lines: read_lines,
-}
-# No --encoding helps with these, so they get another remedy.
-_BINARY_KINDS = {
-    b"PK\x03\x04": "a workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Office document",
-    b"\x1f\x8b": "a gzip archive",
-    b"%PDF-": "a PDF",
 }
 
 
@@ -57,21 +42,13 @@ class Source:
         self.skipped: list[str] = []
         """Notices about what the latest pass left out."""
         self._path = path
-        self._name = "Standard input" if path == "-" else path if path.isprintable() else repr(path)
-        self._format = file_format or _FORMAT_BY_SUFFIX.get(
-            Path(path).suffix.lower(), FileFormat.lines
-        )
+        self._name = name_of(path)
+        self._format = file_format or format_of(path)
         self._encoding = encoding
         self._open_files = ExitStack()
 
     def __enter__(self) -> Self:
-        try:
-            io.TextIOWrapper(io.BytesIO(), self._encoding)
-        except LookupError:
-            raise UsageError(
-                f"{self._encoding!r} is not a text encoding. "
-                "Give --encoding a name such as utf-8, cp1252 or utf-16."
-            ) from None
+        check_encoding(self._encoding)
         with self._explaining_faults(), ExitStack() as files:
             self._file = self._open(files)
             self._open_files = files.pop_all()
@@ -129,16 +106,10 @@ class Source:
 
     def _refuse_binary(self) -> None:
         with self._from_start() as file:
-            start = file.read(8)
-        for signature, kind in _BINARY_KINDS.items():
-            if start.startswith(signature):
-                raise UsageError(
-                    f"{self._name} is {kind}, not text. Save or unpack it as CSV or other text, "
-                    "or send it whole with --file-format raw."
-                )
+            refuse_known_binary(self._path, file.read(8))
         with self._as_text() as text:
             if "\0" in text.readline(1024):
-                raise self._not_text(1)
+                raise not_text(1, self._encoding)
 
     @contextmanager
     def _explaining_faults(self) -> Iterator[None]:
@@ -146,15 +117,11 @@ class Source:
             try:
                 yield
             except UnicodeError:
-                raise self._not_text(self._first_undecodable_line()) from None
+                raise not_text(self._first_undecodable_line(), self._encoding) from None
         except Fault as fault:
             raise UsageError(f"{self._name}, {fault}") from None
         except OSError as error:
-            if self._path != "-" and Path(self._path).is_dir():
-                raise UsageError(f"{self._name} is a folder. Name one file in it.") from None
-            raise UsageError(
-                f"{self._name} cannot be read: {error.strerror}. Check the path given to --file."
-            ) from None
+            raise unreadable(self._path, error) from None
 
     def _first_undecodable_line(self) -> int:
         # The decoder reads ahead, so the line on which a reader stopped is not the one at fault.
@@ -168,13 +135,6 @@ class Source:
         except UnicodeError:  # UTF-16 refuses to start without its byte order mark.
             pass
         return 1
-
-    def _not_text(self, line: int) -> Fault:
-        return Fault(
-            line,
-            f"this is not {self._encoding.upper()} text. Name its encoding with --encoding (such "
-            "as cp1252 or utf-16), or send a binary file whole with --file-format raw.",
-        )
 
     def _notify(self, notice: str) -> None:
         self.skipped.append(f"{self._name}: {notice}")
