@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated
@@ -28,10 +28,13 @@ log = logging.getLogger("duto")
 App = Annotated[str, Argument(metavar="APP", help="file.py or module[:name]")]
 
 
-def load(target: str, url: str | None, log_format: str) -> tuple[Pipeline, Plan]:
+def load(
+    target: str, url: str | None, log_format: str, *, calls_here: bool = False
+) -> tuple[Pipeline, Plan]:
+    """With `calls_here`, this process stays as the file leaves it, as a worker does."""
     broker_class(SQLITE_PREFIX)  # It takes its clock at import, and the file may freeze that.
     url = None if url is None else resolve_url(url)
-    with _start_kept() as folder:
+    with nullcontext(Path.cwd()) if calls_here else _start_kept() as folder:
         path = sys.path.copy()
         module, app = _find_pipeline(target)
         sys.path += [entry for entry in path if entry not in sys.path]
@@ -89,10 +92,23 @@ def _store_despite_chdir(declared: str | None, moved: str, folder: Path) -> str:
     return chosen
 
 
-def _find_pipeline(target: str) -> tuple[ModuleType, Pipeline]:
+def split_target(target: str) -> tuple[str, str]:
+    """The file or module, and the pipeline's name if it is given."""
     source, _, name = target.rpartition(":")
-    if not (source and name.isidentifier()):
-        source, name = target, ""
+    return (source, name) if source and name.isidentifier() else (target, "")
+
+
+def file_of(source: str) -> Path | None:
+    """`None` for a module."""
+    if not source.endswith(".py") and all(map(str.isidentifier, source.split("."))):
+        return None
+    if not Path(source).is_file():
+        raise UsageError(f"There is no file {source}. Give APP as file.py or module[:name].")
+    return Path(source)
+
+
+def _find_pipeline(target: str) -> tuple[ModuleType, Pipeline]:
+    source, name = split_target(target)
     module = _import(source)
     found = {k: v for k, v in vars(module).items() if isinstance(v, Pipeline)}
     if name and name not in found:
@@ -111,14 +127,12 @@ def _find_pipeline(target: str) -> tuple[ModuleType, Pipeline]:
 
 
 def _import(source: str) -> ModuleType:
-    is_file = source.endswith(".py") or not all(map(str.isidentifier, source.split(".")))
-    if is_file and not Path(source).is_file():
-        raise UsageError(f"There is no file {source}. Give APP as file.py or module[:name].")
+    file = file_of(source)
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     sys.argv[:] = [source]  # The file may parse them, and Duto's own are not meant for it.
     try:
-        return loading.import_file(Path(source)) if is_file else loading.import_module(source)
+        return loading.import_file(file) if file else loading.import_module(source)
     except UsageError as error:
         frames = traceback.extract_tb(error.__traceback__)
         line = next((f for f in reversed(frames) if f.name == "<module>"), frames[-1])

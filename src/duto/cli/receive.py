@@ -20,6 +20,7 @@ from typer import Option
 from duto.api.receiving import Receiver, receiving, without_unreadable
 from duto.cli.bodies import as_its_library_wrote_it, json_line, shown
 from duto.cli.options import AsJson, PipeName, Url, locate
+from duto.cli.stores import is_missing_store
 from duto.cli.terminal import emit, say
 from duto.codecs import FORMATS
 from duto.control.locator import Location
@@ -164,7 +165,7 @@ def _locate_once_stored(url: str | None, pipe: str) -> Location:
         try:
             return locate(url, pipe)
         except UsageError as error:
-            if not str(error).startswith("There is no Duto store"):
+            if not is_missing_store(error):
                 raise
             if not has_said_why:
                 has_said_why = True

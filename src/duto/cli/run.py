@@ -1,12 +1,16 @@
 """`duto run`."""
 
+import errno
 import logging
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
+from msgspec import Struct
 from typer import Exit, Option
 
 from duto.cli.apps import App, load
@@ -16,7 +20,7 @@ from duto.cli.terminal import say
 from duto.cli.wait import finish, follow
 from duto.control.explanation import explain
 from duto.control.runs import Run
-from duto.errors import DutoError
+from duto.errors import DutoError, UsageError
 from duto.model.plan import DEFAULT_GRACE_SECONDS, DEFAULT_LEASE_SECONDS, RunOptions
 from duto.model.text import listed
 from duto.model.topology import Topology
@@ -28,6 +32,13 @@ log = logging.getLogger("duto")
 class LogFormat(StrEnum):
     text = "text"
     json = "json"
+
+
+class Request(Struct):
+    target: str
+    url: str | None
+    dashboard: str | None
+    options: RunOptions
 
 
 def run(
@@ -50,22 +61,63 @@ def run(
         str | None, Option(metavar="[HOST:]PORT", help="Serve the dashboard meanwhile.")
     ] = None,
     log_format: Annotated[LogFormat, Option(help="Of standard error.")] = LogFormat.text,
+    reload: Annotated[
+        bool, Option("--reload", help="Restart when a Python file is edited.")
+    ] = False,
+    heartbeat: Annotated[
+        str | None, Option(metavar="FILE", help="Touch it each second while the runner works.")
+    ] = None,
     url: Url = None,
 ) -> None:
     """Run a pipeline's filters, until SIGTERM or Ctrl-C."""
+    if reload and drain:
+        raise UsageError("--drain ends the run, and --reload waits for edits. Give one of them.")
+    options = RunOptions(drain, only or [], workers, lease, grace, log_format.value)
+    options.heartbeat = None if heartbeat is None else _touchable(heartbeat)
+    request = Request(target, url, dashboard, options)
+    if reload:
+        from duto.cli.reloading import run_reloading
+
+        run_reloading(request)
+    else:
+        serve(request)
+
+
+def _touchable(name: str) -> str:
+    """It leaves no sign of life, since the code has yet to load."""
+    path = Path(name).absolute()  # The pipeline's file may change the working folder.
+    try:
+        if path.is_dir():
+            raise UsageError(f"--heartbeat {name!r} is a folder. Name a file in it.")
+        if not path.exists():
+            path.touch()
+            path.unlink()
+        elif not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        raise UsageError(
+            f"--heartbeat cannot touch {name!r}: {error.strerror}. "
+            "Name a file in a folder that exists and can be written to."
+        ) from None
+    return str(path)
+
+
+def serve(
+    request: Request, give_stop: Callable[[Callable[[], None]], object] = lambda _: None
+) -> None:
     from duto.runner import foreground  # Slow to import, and other commands never need it.
 
-    _, plan = load(target, url, log_format)
-    options = RunOptions(drain, only or [], workers, lease, grace, log_format)
-    is_text = log_format is LogFormat.text
+    options = request.options
+    _, plan = load(request.target, request.url, options.log_format)
+    is_text = options.log_format == LogFormat.text
     with ExitStack() as company:
-        if dashboard is not None:
+        if request.dashboard is not None:
             from duto.dashboard import alongside
 
-            company.enter_context(alongside(plan.url, dashboard))
-        if drain and is_text:
+            company.enter_context(alongside(plan.url, request.dashboard))
+        if options.drain and is_text:
             company.enter_context(_showing_progress(plan.url))
-        result = foreground.run(plan, options)
+        result = foreground.run(plan, options, give_stop)
     if not result.is_drained:
         return
     names = {spec.pipe: spec.name for spec in plan.filters}

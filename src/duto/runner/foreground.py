@@ -23,10 +23,17 @@ COLLECT_AFTER_OBJECTS = 50_000
 LEAST_RECURSION_LIMIT = 1000
 
 
-def run(plan: Plan, options: RunOptions) -> Result:
+def run(
+    plan: Plan,
+    options: RunOptions,
+    give_stop: Callable[[Callable[[], None]], object] = lambda _: None,
+) -> Result:
+    """`give_stop` is handed a function that does what a signal would."""
     with explaining_shortage():
         fill_standard_descriptors()
-        return supervise(Runner(plan, options), options)
+        runner = Runner(plan, options)
+        give_stop(runner.request_stop)
+        return supervise(runner, options)
 
 
 def supervise(

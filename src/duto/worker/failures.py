@@ -49,9 +49,22 @@ def _judge(error: BaseException, spec: FilterSpec) -> Failure:
             return Failure(Verdict.PAUSE, storable(text, MAX_ERROR_CHARACTERS), delay=float(delay))
         return Failure(Verdict.DEFER, "Deferred", delay=float(delay))
     text = _summary(error) if faults[0] is error else f"{_summary(error)}: {_summary(faults[0])}"
+    if _is_from_debugger(faults[0]):
+        text += (
+            "\nA worker has no terminal for breakpoint(). "
+            f"Debug it with `duto try APP {spec.declared_name} --dead ID`, or with a BODY."
+        )
     if shortage := descriptor_shortage(faults[0]):
         text += f"\n{shortage}"
     return _failure(_verdict(faults, spec), text, user_traceback(error), error)
+
+
+def _is_from_debugger(error: BaseException) -> bool:
+    """With no input it quits: by `BdbQuit`, or from Python 3.14 by `SystemExit`."""
+    if class_name(error) not in ("bdb.BdbQuit", "SystemExit"):
+        return False
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") in ("bdb", "pdb") for frame, _ in frames)
 
 
 def _verdict(faults: list[BaseException], spec: FilterSpec) -> Verdict:
