@@ -60,6 +60,7 @@ class FilterOptions(TypedDict, total=False):
     fair: bool
     limit_per_key: int | None
     rate_per_key: float | None
+    transaction: bool
 
 
 class Declarations:
@@ -327,7 +328,7 @@ def _check_values(spec: FilterSpec) -> None:
     for option, most in _WHOLE_OPTIONS.items():
         if (value := getattr(spec, option)) is not None:
             check_whole(option, value, 1, most)
-    for option in ("ordered", "fair"):
+    for option in ("ordered", "fair", "transaction"):
         if not isinstance(value := getattr(spec, option), bool):
             raise UsageError(f"{option} must be True or False, not {value!r:.100}.")
     if spec.env and spec.most_workers > len(spec.env):

@@ -9,6 +9,7 @@ from duto.api.receiving import body_reader
 from duto.control import jobs
 from duto.control.jobs import Jobs, JobStatus
 from duto.control.locator import Locator
+from duto.errors import UsageError
 from duto.model.checks import Seconds, check_number, in_seconds
 from duto.model.envelope import Envelope
 from duto.model.jobs import JobRecord
@@ -47,7 +48,13 @@ class Job:
 
     def results(self, timeout: Seconds | None = None) -> list[Any]:
         """As `result`, with every reply, depth-first."""
-        return self._bodies(jobs.replies_of(self.id, self._wait(timeout)))
+        record = None
+        _checked(timeout)
+        with self._unless_elsewhere():
+            record = self._wait(timeout)
+        if record is None and self._store.may_be_elsewhere and self._store.read(self.id):
+            record = self._wait(timeout)
+        return self._bodies(jobs.replies_of(self.id, record))
 
     async def aresult(self, timeout: Seconds | None = None) -> Any:
         """As `result`, without blocking the event loop."""
@@ -55,7 +62,23 @@ class Job:
 
     async def aresults(self, timeout: Seconds | None = None) -> list[Any]:
         """As `results`, without blocking the event loop."""
-        import asyncio  # These two are slow to import, and most programs never need them.
+        import asyncio  # Slow to import, and most programs never need it.
+
+        record = None
+        _checked(timeout)
+        with self._unless_elsewhere():
+            record = await self._await(timeout)
+        if record is None and self._store.may_be_elsewhere:
+            is_known = await asyncio.to_thread(self._store.read, self.id)
+            record = await self._await(timeout) if is_known else None
+        return await asyncio.to_thread(self._bodies, jobs.replies_of(self.id, record))
+
+    def _unless_elsewhere(self) -> suppress:
+        """While a job is still in the outbox, its store need not even exist."""
+        return suppress(*[UsageError] * self._store.may_be_elsewhere)
+
+    async def _await(self, timeout: Seconds | None) -> JobRecord | None:
+        import asyncio
 
         from duto.api.waiting import timed_out, waiter_for
 
@@ -63,12 +86,9 @@ class Job:
         limit = asyncio.timeout(None if timeout is None else seconds + SILENCE_SECONDS)
         try:
             async with limit:
-                record = await asyncio.wrap_future(
-                    waiter_for(self._store.url).add(self.id, seconds)
-                )
+                return await asyncio.wrap_future(waiter_for(self._store.url).add(self.id, seconds))
         except TimeoutError:
             raise timed_out(self.id, seconds) from None
-        return await asyncio.to_thread(self._bodies, jobs.replies_of(self.id, record))
 
     def _wait(self, timeout: Seconds | None) -> JobRecord | None:
         from duto.api.waiting import timed_out, waiter_for

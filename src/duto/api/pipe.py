@@ -56,8 +56,8 @@ class Pipe(Generic[T]):
     ) -> str:
         """Store one message durably, and return its id.
 
-        Waits while the pipe is full; after `timeout` seconds, raises `PipeFull`. With a psycopg
-        `connection`, the message is part of that connection's transaction.
+        Waits while the pipe is full; after `timeout` seconds, raises `PipeFull`. With a
+        `connection`, the message exists only if that connection's transaction commits.
         """
         settings = _settings(key, priority, delay, ttl, dedupe, headers, cost, debounce)
         return self._send(Sender(self._locator, self.name, timeout, connection), body, settings)
@@ -75,12 +75,13 @@ class Pipe(Generic[T]):
         cost: float | None = None,
         debounce: Seconds | None = None,
         timeout: Seconds | None = None,
+        connection: object = None,
     ) -> str:
         """As `send`, without blocking the event loop."""
         import asyncio  # Slow to import, and most programs never need it.
 
         settings = _settings(key, priority, delay, ttl, dedupe, headers, cost, debounce)
-        sender = await asyncio.to_thread(Sender, self._locator, self.name, timeout)
+        sender = await asyncio.to_thread(Sender, self._locator, self.name, timeout, connection)
         return await self._asend(sender, body, settings)
 
     def submit(
@@ -124,13 +125,14 @@ class Pipe(Generic[T]):
         cost: float | None = None,
         debounce: Seconds | None = None,
         timeout: Seconds | None = None,
+        connection: object = None,
     ) -> Job:
         """As `submit`, without blocking the event loop."""
         import asyncio
 
         settings = _settings(key, priority, delay, ttl, dedupe, headers, cost, debounce)
         submitter = await asyncio.to_thread(
-            Submitter, self._locator, self.name, reply, keep, timeout
+            Submitter, self._locator, self.name, reply, keep, timeout, connection
         )
         await self._asend(submitter, body, settings)
         return await asyncio.to_thread(submitter.last_job)
@@ -213,7 +215,7 @@ class Pipe(Generic[T]):
         with spans.sending(self.name, sender):
             unsent = [sender.prepare(body, settings)]
             while unsent:
-                await asyncio.sleep(await asyncio.to_thread(sender.offer, unsent))
+                await asyncio.sleep(await sender.aoffer(unsent))
         return sender.last_id
 
 

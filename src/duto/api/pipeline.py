@@ -1,13 +1,16 @@
 """The object on which a user declares filters, and which runs them."""
 
+import inspect
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import tzinfo
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Never, TypeVar, Unpack, overload
 
 from duto import loading
+from duto.api import attaching
 from duto.api.declaring import Declarations, FilterOptions
 from duto.api.job import Job, reply_reader
 from duto.api.pipe import Pipe
@@ -19,6 +22,8 @@ from duto.control.locator import Locator
 from duto.errors import UsageError
 from duto.loading import body_types as type_loading
 from duto.loading import interactive
+from duto.loading.attachments import PICKLED, Attached
+from duto.loading.signatures import signature_of
 from duto.model.checks import Seconds, check_pipe_name, in_seconds
 from duto.model.plan import (
     DEFAULT_GRACE_SECONDS,
@@ -36,6 +41,7 @@ if TYPE_CHECKING:
     from duto.control.explanation import Explanation
     from duto.control.status import Status
     from duto.control.trace import Trace
+    from duto.database.base import Database
     from duto.runner.background import BackgroundRun
 
 T = TypeVar("T")
@@ -46,7 +52,8 @@ class Pipeline:
     """Filters, and the pipes between them. No connection is opened until one is needed.
 
     `url` defaults to `$DUTO_URL`, and then to `sqlite:///duto.db`. `blobs` is a folder or an
-    fsspec URL that holds large bodies.
+    fsspec URL that holds large bodies. `database` is the application's own, for `transaction=True`
+    and `connection=`: a SQLAlchemy engine, "django", or a function that opens a connection.
     """
 
     def __init__(
@@ -55,12 +62,14 @@ class Pipeline:
         name: str = "default",
         url: str | None = None,
         blobs: str | PathLike[str] | None = None,
+        database: object = None,
     ) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():
             raise UsageError(f"A pipeline's name must be a line of text, not {name!r:.100}.")
         if not isinstance(url, str | None):
             raise UsageError(f'url must be text such as "sqlite:///duto.db", not {url!r:.100}.')
         self._declared = Declarations()
+        self._hooks: list[Callable[..., Any]] = []
         self._declaring_modules: dict[str, None] = {}
         self._locator = Locator(
             name,
@@ -70,6 +79,7 @@ class Pipeline:
             blobs=location_of(blobs),
             types=self._declared.types,
             is_read_typed=self._declared.is_read_typed,
+            database=_database(database),
         )
 
     def filter(self, pipe: str, **options: Unpack[FilterOptions]) -> Callable[[Code], Code]:
@@ -143,6 +153,26 @@ class Pipeline:
         options["name"] = options.get("name") or name
         in_cell = interactive.is_cell(sys._getframe(1))
         self._declared.add_source(source, Watcher, options, in_cell=in_cell)
+
+    def around(self, hook: Code) -> Code:
+        """Register a generator, sync or async, that is run around every call of every filter.
+
+        It takes the call's `Message`, and yields once. The call's exception is raised there.
+        """
+        if not (inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook)):
+            raise UsageError(
+                f"@app.around takes a generator function, and {getattr(hook, '__name__', hook)!r} "
+                "is none. Put one `yield` where the call is to run, and use no other decorator."
+            )
+        try:
+            signature_of(hook).bind(None)
+        except TypeError:
+            raise UsageError(f"Hook {hook.__name__!r} must take one value, the message.") from None
+        if interactive.is_cell(sys._getframe(1)):  # Running a cell again replaces its hook.
+            self._hooks[:] = [each for each in self._hooks if each.__name__ != hook.__name__]
+        self._hooks.append(hook)
+        self._note_declaring_module()
+        return hook
 
     @overload
     def pipe(
@@ -289,6 +319,8 @@ class Pipeline:
         from duto.api.waiting import waiter_for
 
         self._locator.connections.close()
+        if self._locator.database is not None:
+            self._locator.database.close()
         for url in self._locator.urls:
             waiter_for(url).close()
 
@@ -319,6 +351,14 @@ class Pipeline:
                 plan.code[name] = found
             else:
                 unimportable[name] = code
+        if wanted := attaching.attachments_of(self._locator, self._hooks, plan.filters):
+            plan.attachments = wanted
+            has_code = wanted.hooks or wanted.database == "in code"
+            if has_code and self._is_only_in_cells():
+                unimportable[PICKLED] = Attached(self._hooks, self._locator.database)
+            attaching.locate(plan, wanted, self, self._declaring_modules)
+            if wanted.database and not wanted.is_sandboxed:
+                attaching.add_relay(plan)
         has_types = bool(bodies.codecs or bodies.typed_pipes)
         types_are_in_cells = (
             has_types and interactive.is_interactive() and ("__main__" in self._declaring_modules)
@@ -328,6 +368,15 @@ class Pipeline:
         else:
             type_loading.locate(bodies, self, self._declaring_modules)
         return plan
+
+    def _is_only_in_cells(self) -> bool:
+        """Whether no worker could import the pipeline with all its hooks."""
+        if not interactive.is_interactive():
+            return False
+        with suppress(UsageError):
+            loading.locate(None, self, "")
+            return "__main__" in self._declaring_modules
+        return True
 
     def _locate(self, name: str, code: Any) -> CodeRef | None:
         """`None` for a filter that only a notebook or the prompt has."""
@@ -339,6 +388,14 @@ class Pipeline:
             if interactive.holds(self):
                 return None
             raise
+
+
+def _database(source: object) -> "Database | None":
+    if source is None:
+        return None
+    from duto.database import database_of
+
+    return database_of(source)
 
 
 def _checked_pipe(pipe: str, method: str) -> str:

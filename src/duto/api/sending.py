@@ -22,6 +22,7 @@ from duto.model.jobs import group_of
 from duto.model.message import Message, apply_settings, check_debounce
 from duto.model.records import CLAIM_BYTES
 from duto.telemetry import spans
+from duto.worker.current import inherit
 
 CHUNK_MESSAGES = 1000
 CHUNK_SECONDS = 0.1
@@ -30,6 +31,8 @@ CHUNK_SECONDS = 0.1
 
 class Sender:
     """One call's sending."""
+
+    inherits_trace = True
 
     def __init__(
         self, locator: Locator, pipe: str, timeout: Seconds | None = None, connection: object = None
@@ -41,6 +44,7 @@ class Sender:
         self.duplicates = 0
         """How many of those sent were dropped by `dedupe`."""
         self.last_id = ""
+        self._locator = locator
         self._location = locator.locate(pipe)
         self.url = self._location.url
         self._traits = traits_of(self.url)
@@ -67,6 +71,8 @@ class Sender:
             replace(own, id="")  # Checks a changed copy of a delivered message.
         body, content_type, hint = self._encode(own.body if own else item)
         output = Outgoing(pipe, Envelope(id, id, body, content_type, hint=hint))
+        inherit(output.envelope, trace=self.inherits_trace)
+        inherited = output.envelope.headers
         if self._has_spans:
             spans.carry(output.envelope)
         for message in (settings, own):
@@ -78,6 +84,8 @@ class Sender:
                     )
                 self._traits.check(message, pipe)
                 apply_settings(message, output)
+        if inherited and output.envelope.headers is not inherited:
+            Message(None, headers=output.envelope.headers or {})  # Checks their sum.
         if output.debounce:
             check_debounce(output)
         return output
@@ -90,8 +98,24 @@ class Sender:
         if self._connection is None:
             ids = location.call(lambda broker: broker.send(messages, location.options.capacity))
         else:
-            with location.connections.borrow(location.url) as broker:
-                ids = broker.send_within(self._connection, messages)
+            from duto.api import within
+
+            ids = within.send(self._locator, location, self._connection, messages)
+        return self._count(ids, messages)
+
+    async def aoffer(self, messages: list[Outgoing]) -> float:
+        import asyncio  # Slow to import, and most programs never need it.
+
+        if self._connection is None:
+            return await asyncio.to_thread(self.offer, messages)
+        from duto.api import within
+
+        if self._blob_store is not None:
+            await asyncio.to_thread(self._offload, self._blob_store, messages)
+        ids = await within.asend(self._locator, self._location, self._connection, messages)
+        return self._count(ids, messages)
+
+    def _count(self, ids: list[str], messages: list[Outgoing]) -> float:
         self.sent += len(ids)
         repeats = [m for id, m in zip(ids, messages, strict=False) if id != m.envelope.id]
         self.duplicates += len(repeats)
@@ -150,6 +174,9 @@ class Sender:
 
 class Submitter(Sender):
     """A sender each of whose messages opens a job."""
+
+    inherits_trace = False
+    """A job is a trace of its own."""
 
     def __init__(
         self,

@@ -46,7 +46,23 @@ class Jobs:
 
         return self.locator.connections.call(self.url, on_store)
 
+    @property
+    def may_be_elsewhere(self) -> bool:
+        """Whether a job can have been committed, and not yet have reached the store."""
+        return bool(self.locator.sandbox or self.locator.database)
+
     def read(self, id: str, *, with_replies: bool = False) -> JobRecord | None:
+        if (record := self._read(id, with_replies)) is not None or not self.may_be_elsewhere:
+            return record
+        if self.locator.sandbox:
+            self.locator.collect_committed()
+        elif self.locator.database is not None:
+            from duto.control.relay import fetch_job
+
+            fetch_job(self.locator, self.locator.database, id)
+        return self._read(id, with_replies)
+
+    def _read(self, id: str, with_replies: bool) -> JobRecord | None:
         group = group_of(id)
         return self.call(lambda store: store.jobs([group], with_replies=with_replies)).get(group)
 
@@ -103,8 +119,9 @@ def find(locator: Locator, id: object) -> Jobs:
 
 def unknown(id: str) -> UsageError:
     return UsageError(
-        f"Job {id!r:.120} is unknown: it was never submitted to this store, or its outcome has "
-        "expired. An outcome is kept for submit()'s `keep`, which is one day by default."
+        f"Job {id!r:.120} is unknown: it was never submitted to this store, its transaction has "
+        "not committed, or its outcome has expired. An outcome is kept for submit()'s `keep`, "
+        "which is one day by default."
     )
 
 

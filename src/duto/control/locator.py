@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from duto import loading
 from duto.blobs import BlobStore, blob_store_of, with_body
@@ -19,9 +20,16 @@ from duto.model.envelope import Envelope
 from duto.model.plan import FilterSpec, PipeOptions, Plan
 from duto.model.topology import Topology
 
+if TYPE_CHECKING:
+    from duto.database.base import Database
+    from duto.database.uncommitted import Uncommitted
+
 T = TypeVar("T")
 
 CATALOG_SECONDS = 1.0
+
+sandboxed: dict[tuple[str, str | None], str] = {}
+"""In a worker that was started inside a sandbox: its URL, by the key of `url_overrides`."""
 
 
 class Location(NamedTuple):
@@ -69,7 +77,9 @@ class Locator:
         create: bool = True,
         types: BodyTypes | None = None,
         is_read_typed: Callable[[str], bool | None] = lambda pipe: None,
+        database: "Database | None" = None,
     ) -> None:
+        self.database = database
         self.types = types or BodyTypes()
         self.is_read_typed = is_read_typed
         self.filters = {} if filters is None else filters
@@ -77,15 +87,53 @@ class Locator:
         self.name = name
         self.declared_url = url
         self.connections = Connections(create=create)
-        self.sandbox: str | None = None
-        """While set, every pipe is on this broker, with no capacity."""
+        self._sandbox: str | None = None
+        self._uncommitted: Uncommitted | None = None
         self._declared = pipes
         self._blobs = blobs
         self._catalog: tuple[float, Catalog | None] = (-math.inf, None)
 
     def __getstate__(self) -> dict[str, object]:
         """A filter from a notebook may use its pipeline."""
-        return vars(self) | {"_own_url": self._own_url, "_catalog": (-math.inf, None)}
+        fresh = {"_own_url": self._own_url, "_catalog": (-math.inf, None), "_uncommitted": None}
+        return vars(self) | fresh
+
+    @property
+    def sandbox(self) -> str | None:
+        """While set, every pipe is on this broker, with no capacity."""
+        return self._sandbox or sandboxed.get((self.name, self.declared_url))
+
+    @sandbox.setter
+    def sandbox(self, url: str | None) -> None:
+        self._sandbox, self._uncommitted, self._catalog = url, None, (-math.inf, None)
+
+    @contextmanager
+    def in_sandbox(self, url: str) -> Iterator[None]:
+        outer = self._sandbox, self._uncommitted
+        self.sandbox = url
+        try:
+            yield
+        finally:
+            if self._uncommitted is not None:
+                self._uncommitted.close()
+            (self._sandbox, self._uncommitted), self._catalog = outer, (-math.inf, None)
+
+    @property
+    def uncommitted(self) -> "Uncommitted":
+        """In a sandbox: what was sent with `connection=`."""
+        if self._uncommitted is None:
+            from duto.database.uncommitted import Uncommitted
+
+            url = self.url
+            self._uncommitted = Uncommitted(
+                lambda messages: self.connections.call(url, lambda store: store.send(messages))
+            )
+        return self._uncommitted
+
+    def collect_committed(self) -> None:
+        """In a sandbox: deliver the messages whose transactions have committed."""
+        if self._uncommitted is not None:
+            self._uncommitted.collect()
 
     @property
     def url(self) -> str:
@@ -108,6 +156,7 @@ class Locator:
         return list(dict.fromkeys([self.url, *(o.url for o in self.pipes.values() if o.url)]))
 
     def call(self, job: Callable[[Queue], T]) -> T:
+        self.collect_committed()
         return self.connections.call(self.url, job)
 
     def catalog(self) -> Catalog:
@@ -118,6 +167,7 @@ class Locator:
         return catalog
 
     def locate(self, pipe: str) -> Location:
+        self.collect_committed()
         if pipe in self._declared or self.sandbox:
             options = self._placed(self._declared.get(pipe, PipeOptions()))
         else:

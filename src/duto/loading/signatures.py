@@ -92,6 +92,8 @@ class Signature:
             for owner in (code, inner)
             for variable in getattr(owner, "__type_params__", ())
         }
+        self.takes_db = self._takes_db(parameters, spec)
+        parameters = [p for p in parameters if not (self.takes_db and p.name == "db")]
         annotations = self._annotations(parameters, spec)
         self.takes_tick = spec.source is not None and bool(annotations)
         first = annotations[0] if annotations else Any
@@ -129,6 +131,23 @@ class Signature:
                 f"{self._who} is built with no arguments, but its __init__ is {error}. "
                 "Give it a default."
             ) from None
+
+    def _takes_db(self, parameters: list[inspect.Parameter], spec: FilterSpec) -> bool:
+        """A first parameter of that name is the message, except in a source."""
+        for position, parameter in enumerate(parameters):
+            is_named = parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+            if parameter.name == "db" and is_named and (position or spec.source):
+                if spec.transaction or spec.seals:  # The second half of a `collect` is checked.
+                    return True
+                if (
+                    parameter.kind is parameter.KEYWORD_ONLY
+                    and parameter.default is parameter.empty
+                ):
+                    raise UsageError(
+                        f"{self._who} takes `db`, which is given only with transaction=True. "
+                        "Add that, or give `db` a default."
+                    )
+        return False
 
     def _annotations(self, parameters: list[inspect.Parameter], spec: FilterSpec) -> list[Any]:
         is_join = spec.of is not None

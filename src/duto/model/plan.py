@@ -57,6 +57,7 @@ class FilterSpec(Struct, frozen=True, kw_only=True):
     """Set for the first half of a `collect`, which makes batches of up to `batch` messages."""
     collects: str | None = None
     """Set for the second half: the pipe whose messages its batches hold."""
+    transaction: bool = False
 
     @property
     def declared_pipe(self) -> str:
@@ -151,6 +152,22 @@ class BodyPlan(Struct):
     """The declarations themselves, in a process that calls filters."""
 
 
+class Attachments(Struct):
+    """What a pipeline has around its calls, and where a new process finds it."""
+
+    hooks: int = 0
+    database: str | None = None
+    """Either `django:ALIAS` or `in code`."""
+    uses_django: bool = False
+    is_sandboxed: bool = False
+    is_in_test: bool = False
+    """Its filters are called in the test's own process."""
+    pipeline: CodeRef | None = None
+    modules: list[CodeRef] = []
+    loaded: Any = None
+    """The hooks and the database themselves, in a process that calls filters."""
+
+
 class Plan(Struct, kw_only=True):
     name: str
     url: str
@@ -165,6 +182,7 @@ class Plan(Struct, kw_only=True):
     entry: CodeRef | None = None
     """The module given to `duto run`, which may set things up for filters defined elsewhere."""
     bodies: BodyPlan = field(default_factory=BodyPlan)
+    attachments: Attachments | None = None
 
     def url_of(self, pipe: str) -> str:
         return self.pipes[pipe].url or self.url

@@ -12,7 +12,9 @@ from duto.loading.signatures import function_of, is_async
 from duto.model.records import Delivery
 from duto.system import forks
 from duto.worker.current import current_host
+from duto.worker.failures import Refused
 from duto.worker.hop import Hop
+from duto.worker.layers import current_db
 from duto.worker.loop import EventLoop, Job, thread_pool
 from duto.worker.results import Outcome
 
@@ -40,6 +42,8 @@ class Caller:
         build = partial(_build, build)
         try:
             self.hop = self._build_in_loop(build) if _needs_loop(code) else self.context.run(build)
+            self.hop.loop = self.loop
+            self.context.run(partial(self.hop.attach, is_worker=owns_process))
         except BaseException:
             self._close_loop()
             raise
@@ -50,13 +54,18 @@ class Caller:
 
     def call(self, deliveries: list[Delivery]) -> list[Outcome]:
         if self.hop.spec.is_async:
+            if self.hop.is_in_django_test:
+                from duto.worker.django_requests import on_this_thread
+
+                return self.context.copy().run(on_this_thread, self.hop, deliveries)
             return self.loop.run(partial(self.hop.call_async, deliveries), self.context.copy())
         return self.context.copy().run(self.hop.call, deliveries)
 
     def call_all(self, calls: list[list[Delivery]]) -> list[list[Outcome]]:
         """As many at once as the filter's `concurrency` allows."""
         spec = self.hop.spec
-        if spec.concurrency == 1 or not calls:
+        # A test's connection belongs to its thread, and may have the database's only lock.
+        if spec.concurrency == 1 or not calls or spec.transaction or self.hop.is_in_django_test:
             return list(map(self.call, calls))
         if spec.is_async:
             jobs = [partial(self.hop.call_async, deliveries) for deliveries in calls]
@@ -75,6 +84,11 @@ class Caller:
             self._close_loop()
 
     def _run_in_loop(self, job: Job[list[Outcome]]) -> list[Outcome]:
+        if current_db.get() is not None:
+            raise Refused(
+                "The filter has transaction=True and gave something to await, but is not declared "
+                "async. Write it, and any decorator's wrapper, with `async def`."
+            )
         self.on_await()
         return self.loop.run(job, copy_context())
 

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any, Protocol
 
 from duto.errors import UsageError
+from duto.model.envelope import Envelope, derived_id
 from duto.model.message import Message
 from duto.model.plan import FilterSpec
 from duto.model.records import Delivery, jobs_among
@@ -24,6 +25,8 @@ class Host(Protocol):
 
 current_host: ContextVar[Host | None] = ContextVar("duto_host", default=None)
 current_batch: ContextVar[Sequence[Delivery]] = ContextVar("duto_batch", default=())
+sent_within: ContextVar[set[Any] | None] = ContextVar("duto_sent_within", default=None)
+"""The locators of the pipelines to whose outbox the call has written."""
 
 
 class Call:
@@ -61,6 +64,25 @@ def current() -> Call:
     """The call that this code is in. Outside a filter, it is an inert one."""
     delivery = current_delivery.get()
     return Call(current_host.get(), current_batch.get() if delivery is None else [delivery])
+
+
+def note_outbox(locator: object) -> None:
+    if (senders := sent_within.get()) is not None:
+        senders.add(locator)
+
+
+def inherit(envelope: Envelope, *, trace: bool) -> None:
+    """Give a message that a filter sends what the filter's outputs would have of its input."""
+    if (delivery := current_delivery.get()) is not None:
+        envelope.headers = delivery.envelope.headers
+        if trace:
+            envelope.trace = delivery.envelope.trace
+            envelope.id = derived_id(envelope.id, envelope.trace, 0, "")
+    elif batch := current_batch.get():
+        shared = (batch[0].envelope.headers or {}).items()
+        for other in batch:
+            shared = {n: v for n, v in shared if (other.envelope.headers or {}).get(n) == v}.items()
+        envelope.headers = dict(shared) or None
 
 
 def _plain(name: str, figure: object) -> float:

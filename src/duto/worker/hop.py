@@ -2,11 +2,11 @@
 
 import inspect
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from functools import lru_cache, partial
 from operator import itemgetter
 from types import CoroutineType, GeneratorType
-from typing import Any
+from typing import Any, NamedTuple
 
 from duto.blobs import MissingBlob
 from duto.codecs import BodyError
@@ -25,7 +25,8 @@ from duto.worker.collecting import open_batch, seal
 from duto.worker.current import current_batch
 from duto.worker.failures import Refused, failure_of
 from duto.worker.jobs import JobLink
-from duto.worker.loop import Job
+from duto.worker.layers import Layer, current_db, last_error
+from duto.worker.loop import EventLoop, Job
 from duto.worker.outputs import Split, route
 from duto.worker.results import Outcome
 from duto.worker.routing import Router
@@ -53,6 +54,8 @@ _is_ordinary: Callable[[type], bool] = lru_cache(256)(
 class Hop:
     run_in_loop: Callable[[Job[list[Outcome]]], list[Outcome]]
     """Set by the caller, for a filter whose decorator hides that it is async."""
+    loop: EventLoop
+    """Set by the caller."""
     interrupts: tuple[type[BaseException], ...] = (KeyboardInterrupt,)
     """What may come from the user's keyboard, and so is no failure of the call."""
 
@@ -60,6 +63,12 @@ class Hop:
         self.spec = spec
         self.jobs = JobLink()
         self._pid = os.getpid()
+        self._plan = plan
+        self._layer: Layer | None = None
+        if plan.attachments is not None:
+            from duto.worker.attaching import prepare
+
+            prepare(plan)
         self._signature = Signature.in_plan(plan, spec, code)
         self._input = self._signature.input
         self._router = (
@@ -70,9 +79,53 @@ class Hop:
         has_plain_calls = self._router.has_plain_outputs and not (spec.of or spec.collects)
         self._call_serially = self._plain_caller() if has_plain_calls else self.call_one
 
+    def attach(self, *, is_worker: bool) -> None:
+        """Put the pipeline's hooks, its transaction and Django's clean-up around the calls."""
+        if self._plan.attachments is None or self.spec.seals:
+            return
+        from duto.worker import attaching
+
+        if getattr(type(self._instance), "is_upkeep", False):
+            self._instance.start(self._plan, attaching.database_in(self._plan))
+            return
+        bare = _Bare(self._call_bare, self._call_async_bare)
+        if (layer := attaching.surround(self, bare, self._plan, is_worker=is_worker)) is not bare:
+            self._layer, self._call_serially = layer, self.call_one
+        if self.spec.transaction:
+            # A receipt holds whole bodies, since a sweep may take the blobs of a hop that crashed.
+            self._offload = self._router.with_blobs
+            self._router.with_blobs = lambda outputs: outputs  # type: ignore[method-assign]
+        if self._signature.takes_db:
+            function = self._function
+            self._function = lambda *arguments: function(*arguments, db=current_db.get())
+
+    def with_blobs(self, outcome: Outcome) -> Outcome:
+        """For a filter with a transaction, once that has committed."""
+        try:
+            outcome.outputs = self._offload(outcome.outputs)
+        except Exception as error:
+            return self._failed(error)
+        return outcome
+
+    def failed_together(self, deliveries: list[Delivery], error: BaseException) -> list[Outcome]:
+        """For an error that came of a call as a whole."""
+        return [_shared(self._failed(error), len(deliveries))] * len(deliveries)
+
+    def dropped(self, deliveries: list[Delivery]) -> list[Outcome]:
+        """As if the call had given nothing."""
+        try:
+            return [self._outcome(delivery, None) for delivery in deliveries]
+        except Exception as error:
+            return self.failed_together(deliveries, error)
+
     def close(self) -> Any:
         """What the filter's own `close` gives, which may need awaiting."""
         return self._instance.close() if hasattr(self._instance, "close") else None
+
+    @property
+    def is_in_django_test(self) -> bool:
+        wanted = self._plan.attachments
+        return wanted is not None and wanted.uses_django and wanted.is_in_test
 
     def follow_jobs_into(self, pipes: list[str]) -> None:
         self._router.read_elsewhere = pipes
@@ -94,6 +147,8 @@ class Hop:
 
     def call_one(self, delivery: Delivery) -> Outcome:
         current_delivery.set(delivery)
+        if self._layer is not None:
+            return self._layer.call([delivery])[0]
         try:
             return self._finish(delivery, self._function(*self._arguments(delivery)))
         except BaseException as error:
@@ -154,6 +209,18 @@ class Hop:
             return [self.call_one(deliveries[0])]
         if self.spec.seals:
             return seal(deliveries, self._input, self._router, self.spec.to[0], self._failed)
+        if self._layer is not None:
+            current_batch.set(deliveries)
+            return self._layer.call(deliveries)
+        return self._call_bare(deliveries)
+
+    def _call_bare(self, deliveries: list[Delivery]) -> list[Outcome]:
+        if self.spec.batch is None:
+            try:
+                result = self._function(*self._arguments(deliveries[0]))
+                return [self._finish(deliveries[0], result)]
+            except BaseException as error:
+                return [self._failed(error)]
         batch = _Batch(self, deliveries)
         try:
             results = self._function(batch.values) if batch.values else []
@@ -164,6 +231,15 @@ class Hop:
             return batch.fail(self._failed(error))
 
     async def call_async(self, deliveries: list[Delivery]) -> list[Outcome]:
+        if self._layer is None:
+            return await self._call_async_bare(deliveries)
+        if self.spec.batch is None:
+            current_delivery.set(deliveries[0])
+        else:
+            current_batch.set(deliveries)
+        return await self._layer.call_async(deliveries)
+
+    async def _call_async_bare(self, deliveries: list[Delivery]) -> list[Outcome]:
         if self.spec.batch is None:
             current_delivery.set(deliveries[0])
             try:
@@ -282,7 +358,20 @@ class Hop:
         forks.end_if_forked_from(self._pid, error)
         if issubclass(type(error), self.interrupts):
             raise error
+        if self._layer is not None:
+            last_error.set(error)
         return Outcome([], failure=failure_of(error, self.spec))
+
+
+class _Bare(NamedTuple):
+    call: Callable[[list[Delivery]], list[Outcome]]
+    call_async: Callable[[list[Delivery]], Coroutine[Any, Any, list[Outcome]]]
+
+
+def _shared(outcome: Outcome, messages: int) -> Outcome:
+    if outcome.failure and messages > 1 and outcome.failure.verdict not in _SHARED_VERDICTS:
+        outcome.failure.verdict = Verdict.CULPRIT_UNKNOWN
+    return outcome
 
 
 class _Batch:
@@ -323,10 +412,7 @@ class _Batch:
         return self._in_order()
 
     def fail(self, outcome: Outcome) -> list[Outcome]:
-        failure = outcome.failure
-        if failure and len(self._passed) > 1 and failure.verdict not in _SHARED_VERDICTS:
-            failure.verdict = Verdict.CULPRIT_UNKNOWN
-        self._outcomes |= dict.fromkeys(self._passed, outcome)
+        self._outcomes |= dict.fromkeys(self._passed, _shared(outcome, len(self._passed)))
         return self._in_order()
 
     def _in_order(self) -> list[Outcome]:

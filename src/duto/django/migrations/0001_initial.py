@@ -1,0 +1,27 @@
+"""The tables of format 1."""
+
+from contextlib import suppress
+from typing import Any
+
+from django.db import migrations
+
+from duto.database import tables
+from duto.database.sql import dialect_named
+from duto.errors import UsageError
+
+
+def create(_: object, editor: Any) -> None:
+    with suppress(UsageError), editor.connection.cursor() as cursor:  # Another kind needs none.
+        for definition in tables.definitions(dialect_named(editor.connection.vendor)):
+            cursor.execute(definition.sql)
+
+
+def drop(_: object, editor: Any) -> None:
+    with editor.connection.cursor() as cursor:
+        for name in set(tables.NAMES) & set(editor.connection.introspection.table_names(cursor)):
+            cursor.execute(f"DROP TABLE {name}")
+
+
+class Migration(migrations.Migration):  # type: ignore[misc]
+    initial = True
+    operations = (migrations.RunPython(create, drop),)

@@ -1,0 +1,1 @@
+"""The tables have no models, since Duto uses them without Django too."""
