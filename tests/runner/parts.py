@@ -1,6 +1,7 @@
 """One filter's scheduler and recorder, with no process, broker or clock."""
 
 import math
+from copy import copy
 from itertools import count
 
 import msgspec
@@ -74,11 +75,12 @@ class ScriptedWorker:
 
 class Parts:
     def __init__(self, workers=1, capacity=None, source=HOME, **options):
-        spec = FilterSpec(name="work", pipe="in", to=("out",), **options)
+        self.spec = spec = FilterSpec(name="work", pipe="in", to=("out",), **options)
         pipes = {"in": PipeOptions(url=source), "out": PipeOptions(capacity)}
+        pipes["errors"] = PipeOptions()
         traits = {url: traits_of(url) for url in (HOME, source)}
         plan = Plan(name="test", url=HOME, filters=[spec], pipes=pipes, traits=traits)
-        self.now, self.stored_hold = 0.0, None
+        self.now, self.stored_hold, self.has_ready = 0.0, None, lambda: True
         self.rounds = {url: RoundBuilder(Lease(url, 15), Headroom()) for url in traits}
         home, meter, producers = self.rounds[HOME], Meter(spec), {}
         limits = BackPressure(plan, spec, home, lambda: False, producers)
@@ -92,7 +94,9 @@ class Parts:
             back_pressure=limits,
             sweeper=BlobSweeper(plan, set(), print),
         )
-        holds = self.holds = HoldKeeper(spec, lambda: self.now, self._share_hold, lambda: True)
+        holds = self.holds = HoldKeeper(
+            spec, lambda: self.now, self._share_hold, lambda: self.has_ready()
+        )
         self.scheduler = producers["in"] = FilterScheduler(
             spec, self.recorder, limits, meter, holds
         )
@@ -124,7 +128,8 @@ class Parts:
         chunks, worker.chunks = worker.chunks, []
         for chunk in chunks:
             self.scheduler.record(
-                chunk.number, Outcomes([outcome or success()] * len(deliveries(chunk.messages)), 0)
+                chunk.number,
+                Outcomes([copy(outcome or success()) for _ in deliveries(chunk.messages)], 0),
             )
         self.scheduler.close([chunk.number for chunk in chunks], self.now)
         self.dispatch()

@@ -22,7 +22,8 @@ _MODULE_OF = {
     "try": "trying",
     **dict.fromkeys(("scale", "pause", "resume"), "control"),
     **dict.fromkeys(("tick", "reset"), "sources"),
-    **{name: name for name in ("dead", "trace", "wait", "purge", "migrate", "dashboard")},
+    **{name: name for name in ("dead", "trace", "profile", "wait", "purge", "migrate")},
+    "dashboard": "dashboard",
 }
 _LOAD_USERS_CODE = ("run", "map", "try")
 

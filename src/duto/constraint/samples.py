@@ -48,6 +48,7 @@ class Ceiling(Struct, frozen=True):
 class FilterSample(Struct, omit_defaults=True):
     workers: int = 0
     is_starting: bool = False
+    is_shared: bool = False
     time: dict[Activity, float] = {}
     """Seconds, summed over slots."""
     consumed: int = 0

@@ -14,6 +14,7 @@ from duto.errors import UsageError
 from duto.model.envelope import new_id
 from duto.model.holds import PREFIX as HOLD_PREFIX
 from duto.model.plan import FilterSpec, PipeOptions, Plan
+from duto.model.profiles import REQUEST_PREFIX
 from duto.model.records import Value, Write
 from duto.model.text import did_you_mean, listed
 from duto.model.topology import Topology
@@ -52,7 +53,14 @@ class RunnerNote(Struct):
 class Controls:
     """What can change while runners work. It is cheap to read, however many filters there are."""
 
-    prefixes: tuple[str, ...] = ("paused/", "scaled/", "prompt/", HOLD_PREFIX, _PUBLISHED)
+    prefixes: tuple[str, ...] = (
+        "paused/",
+        "scaled/",
+        "prompt/",
+        REQUEST_PREFIX,
+        HOLD_PREFIX,
+        _PUBLISHED,
+    )
 
     def __init__(self, broker: Queue) -> None:
         self._broker = broker
@@ -61,6 +69,11 @@ class Controls:
         self.scaled = self._read("scaled", int)
         self.prompts = self._read("prompt", str)
         """By the pipe of a source: an id that changes when an operator gives it work."""
+        self.profiles: dict[str, dict[str, float]] = {}
+        """By pipe: the seconds that each request for a profile asks for."""
+        for name, seconds in self._read("profile", float).items():
+            pipe, _, id = name.partition("/")
+            self.profiles.setdefault(pipe, {})[id] = seconds
         self.holds = holds_in(self._values)
         self.edition = self._values.get(_PUBLISHED, Value()).data
         """Changes whenever the records of filters and pipes may have."""

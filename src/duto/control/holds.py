@@ -36,4 +36,6 @@ def change_hold(broker: Queue, pipe: str, change: Change) -> tuple[Hold | None, 
 
 
 def probe_now(hold: Hold | None) -> Hold | None:
-    return msgspec.structs.replace(hold, until=0.0) if hold and hold.cause == "outage" else None
+    """And soon again, in case that probe is poison. A pause just ends."""
+    is_outage = hold is not None and hold.cause == "outage"
+    return msgspec.structs.replace(hold, until=0.0, probes=0) if hold and is_outage else None

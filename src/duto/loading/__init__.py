@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Collection, Iterator
@@ -18,7 +19,7 @@ from duto.system import forks, imports
 
 MAX_FAILURE_CHARACTERS = 100_000
 
-_PACKAGE = str(Path(__file__).parent)
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _importing: list[str] = []
 
 url_overrides: dict[tuple[str, str | None], str] = {}

@@ -1,13 +1,17 @@
 """Noticing that two processes have imported different versions of the user's code."""
 
+import os
 import sys
-import sysconfig
 from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 
-_LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"))
+_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(os.__file__).parent), "<frozen")
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "-packages" in file
 
 
 def of_imported_files() -> dict[str, str]:
@@ -16,8 +20,7 @@ def of_imported_files() -> dict[str, str]:
     for module in list(sys.modules.values()):
         with suppress(Exception):  # A lazy module may raise anything.
             file: str = vars(module)["__file__"]
-            is_library = file.startswith(_LIBRARIES) or "-packages" in file
-            if file.endswith(".py") and not is_library and file.isprintable():
+            if file.endswith(".py") and not is_library(file) and file.isprintable():
                 digest = blake2b(Path(file).read_bytes(), digest_size=8).hexdigest()
                 versions[str(Path(file).absolute())] = digest
     return versions

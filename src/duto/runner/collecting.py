@@ -134,7 +134,7 @@ class SealingScheduler(FilterScheduler):
         return math.inf, None
 
     def _shortfall(self, spare_seconds: float = 0.0) -> int:
-        if not self._workers or self._is_full():
+        if not (self._workers or self.is_on_demand) or self._is_full():
             return 0
         ahead = max(LEAST_AHEAD, self._spec.batch or 1) - self._waiting.closed_count
         return min(ahead, MAX_CLAIM) if ahead >= LEAST_AHEAD // 2 else 0

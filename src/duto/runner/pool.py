@@ -9,10 +9,11 @@ from duto.model.plan import FilterSpec
 from duto.model.text import duration, one_line, printable
 from duto.runner.event_loop import EventLoop
 from duto.runner.process import WorkerProcess
+from duto.runner.profiles import Profiles
 from duto.runner.scheduler import FilterScheduler
 from duto.system import clock
 from duto.system.resources import Usage
-from duto.worker.protocol import Assignment, Ready, StartFailed
+from duto.worker.protocol import Assignment, Ready, Sampled, StartFailed
 
 log = logging.getLogger("duto")
 
@@ -33,6 +34,9 @@ class WorkerPool:
         """Until it has, a worker that fails to start ends the run."""
         self.start_error: str | None = None
         """Why the latest worker failed to start, if it did."""
+        self.load_seconds = 0.0
+        """What the latest new worker took to start."""
+        self.profiles = Profiles()
         self._spec = spec
         self._assignment = assignment
         self._loop = loop
@@ -46,6 +50,15 @@ class WorkerPool:
     @property
     def serving(self) -> list[WorkerProcess]:
         return [worker for worker in self._workers if worker.is_serving]
+
+    @property
+    def idle(self) -> list[WorkerProcess]:
+        return [worker for worker in self.serving if not worker.busy_slots]
+
+    @property
+    def size(self) -> int:
+        """Its live processes, in whatever state."""
+        return len(self._workers)
 
     @property
     def active(self) -> list[WorkerProcess]:
@@ -71,13 +84,17 @@ class WorkerPool:
         return self._size_reached < self.target and self.start_error is None
 
     def resize(self, target: int) -> None:
-        self.target = target
+        self.target = min(target, len(self._spec.env) or target)
 
-    def take_from(self, other: "WorkerPool") -> None:
-        """Its one worker, which is idle."""
-        self._workers.append(worker := other._workers.pop())
-        self.target, other.target = 1, 0
-        worker.switch(self._spec, self._scheduler, self._started)
+    def give(self, worker: WorkerProcess, taker: "WorkerPool") -> None:
+        """One that is idle."""
+        self._workers.remove(worker)
+        taker._workers.append(worker)
+        self.target, taker.target = max(0, self.target - 1), taker.target + 1
+        taker._size_reached += 1
+        taker.load_seconds = self.load_seconds
+        worker.switch(taker._spec, taker._scheduler, taker._hear)
+        worker.sample_until(taker.profiles.until)
 
     def supervise(self, now: float) -> None:
         for worker in list(self._workers):
@@ -88,6 +105,7 @@ class WorkerPool:
             else:
                 worker.take_back_unstarted(now)
                 worker.pass_on_cancellations()
+                worker.sample_until(self.profiles.until)
         self._shrink()
         if now >= self._restart_at:
             self._grow()
@@ -117,9 +135,11 @@ class WorkerPool:
 
     def _grow(self) -> None:
         try:
-            for _ in range(self.target - len(self.active)):
+            # One that is still closing counts, since it may hold a device or much memory.
+            for _ in range(self.target - len(self._workers)):
+                slot = min(set(range(self.size + 1)) - {worker.slot for worker in self._workers})
                 parts = self._spec, self._assignment, self._loop, self._scheduler
-                self._workers.append(WorkerProcess(*parts, self._started))
+                self._workers.append(WorkerProcess(*parts, self._hear, slot))
         except OSError as error:
             remedy = descriptor_shortage(error) or "Use fewer workers."
             self._start_failed(f"No process could be started: {error}. {remedy}")
@@ -139,6 +159,12 @@ class WorkerPool:
             ending = worker.how_it_ended()
             log.warning("A worker of %s died (%s). Replacing it.", self._spec.name, ending)
 
+    def _hear(self, report: Ready | StartFailed | Sampled) -> None:
+        if isinstance(report, Sampled):
+            self.profiles.add(report.stacks)
+        else:
+            self._started(report)
+
     def _started(self, report: Ready | StartFailed) -> None:
         if isinstance(report, StartFailed):
             self._start_failed(report.error, is_usage=report.is_usage)
@@ -152,6 +178,8 @@ class WorkerPool:
         if self.start_error is not None:
             log.info("A worker of %s has started again.", self._spec.name)
         self.start_error, self._restart_at, self._restart_pause = None, 0.0, 0.0
+        if new := [worker for worker in self.serving if len(worker.loaded) == 1]:
+            self.load_seconds = new[-1].ready_at - new[-1].started_at
         self.has_started |= all(worker.is_ready for worker in self._workers)
         self._size_reached = max(self._size_reached, len(self.serving))
 

@@ -20,6 +20,7 @@ from duto.worker.protocol import (
     Chunk,
     JobProgress,
     Ready,
+    Sampled,
     StartFailed,
     Stop,
     Switch,
@@ -40,9 +41,18 @@ class WorkerProcess:
         assignment: Assignment,
         loop: EventLoop,
         scheduler: FilterScheduler,
-        on_start: Callable[[Ready | StartFailed], None],
+        on_report: Callable[[Ready | StartFailed | Sampled], None],
+        slot: int,
     ) -> None:
-        self._child = start_child("duto.worker", spec.name, ToRunner, SHARED_BYTES)
+        self.slot = slot
+        """Which entry of the filter's `env` it has."""
+        self.loaded = {spec.name}
+        """The filters that it has been asked to load."""
+        self.is_leaving = False
+        """Another filter waits for it, so it takes no more calls."""
+        self.started_at = self.ready_at = clock.now()
+        env = dict(spec.env[slot]) if spec.env else {}
+        self._child = start_child("duto.worker", spec.name, ToRunner, SHARED_BYTES, env)
         self._channel = self._child.channel
         self._progress = Progress(self._child.memory)
         self._cancellations = Cancellations(self._child.memory)
@@ -51,7 +61,7 @@ class WorkerProcess:
         self._spec = spec
         self._loop = loop
         self._scheduler = scheduler
-        self._on_start = on_start
+        self._on_report = on_report
         self._chunks: dict[int, float] = {}
         """When each was sent, by its number."""
         self._recorded = 0
@@ -73,7 +83,7 @@ class WorkerProcess:
 
     @property
     def free_slots(self) -> int:
-        if self._is_exclusive and self._chunks:
+        if self.is_leaving or (self._is_exclusive and self._chunks):
             return 0
         return int(max(0, min(self._spec.concurrency - len(self._chunks), self.calls_left)))
 
@@ -92,12 +102,18 @@ class WorkerProcess:
         self,
         spec: FilterSpec,
         scheduler: FilterScheduler,
-        on_start: Callable[[Ready | StartFailed], None],
+        on_report: Callable[[Ready | StartFailed | Sampled], None],
     ) -> None:
         """Have it serve another filter. It must be idle."""
-        self._spec, self._scheduler, self._on_start = spec, scheduler, on_start
-        self.is_ready = False
+        self._spec, self._scheduler, self._on_report = spec, scheduler, on_report
+        self.is_ready = self.is_leaving = False
+        self.loaded.add(spec.name)
+        self._recorded, self._take_back_at = 0, math.inf
+        self.sample_until(0.0)
         self._send(Switch(spec.name))
+
+    def sample_until(self, moment: float) -> None:
+        self._progress.sample_until[0] = moment
 
     def retire(self) -> None:
         """It takes no more calls, and stops once it has finished those that it has."""
@@ -185,12 +201,14 @@ class WorkerProcess:
                     self.calls_left -= len(message)
             elif isinstance(message, JobProgress):
                 self._scheduler.note_progress(message.by_job)
+            elif isinstance(message, Sampled):
+                self._on_report(message)
             else:
                 if not self._has_loaded:  # Loading is no message's cost.
                     self._usage, self._has_loaded = tree_usage(self._child.process.pid), True
-                self.is_ready = isinstance(message, Ready)
+                self.is_ready, self.ready_at = isinstance(message, Ready), clock.now()
                 self.is_retiring |= not self.is_ready
-                self._on_start(message)
+                self._on_report(message)
         self._scheduler.close(finished, clock.now())
         if self.is_retiring or (self.calls_left <= 0 and not self._chunks):
             self.retire()

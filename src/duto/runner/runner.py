@@ -35,7 +35,7 @@ from duto.runner.registration import Fleet, is_current, read_fleet, register, re
 from duto.runner.reporting import RunRecord
 from duto.runner.running_filter import Surroundings
 from duto.runner.scaling import Scaling
-from duto.system import clock
+from duto.system import clock, resources
 
 log = logging.getLogger("duto")
 
@@ -120,8 +120,9 @@ class Runner:
             *(plan, options.log_format, self._loop, self._threads[plan.url], self._committers),
             *({}, self._sweeper, self._versions, import_path()),
         )
-        self._filters = Filters(self._specs, around, options)
-        self._scaling = Scaling(plan, self._filters.own, options.workers)
+        budget = options.workers or resources.worker_budget()
+        self._filters = Filters(self._specs, around, options, budget)
+        self._scaling = Scaling(plan, self._filters.measured, budget)
         names = [spec.name for spec in self._specs if not spec.seals]
         self._run = RunRecord(self._scaling.id, plan.name, names)
 
@@ -140,7 +141,7 @@ class Runner:
         if all(are_current):  # So that others see this runner while it loads.
             self._has_leases = True
             self._update_notes()
-        if not self._until(lambda: all(pool.has_started for pool in pools)):
+        if not self._until(lambda: all(pool.has_started for pool in pools if pool.target)):
             return False
         # Only now, so that a runner whose code is broken never locks the older ones out.
         if not all(self._upgrade(threads[url], on_wait) for url in self._own_urls):
@@ -191,7 +192,9 @@ class Runner:
             shown += f" and {len(names) - NAMES_LOGGED:,} more"
         log.info("Running %s on %s.", shown, self._threads[self._plan.url].name)
         least = sum(pool.target for pool in self._pools)
-        if self._options.workers is not None and least > self._options.workers:
+        if shared := sum(filter.is_shared for filter in self._filters.measured.values()):
+            log.info("%s share the budget's workers.", counted(shared, "filter"))
+        elif self._options.workers is not None and least > self._options.workers:
             log.info("The filters need %s, which is over the budget.", counted(least, "worker"))
 
     def _serve(self) -> None:
@@ -272,8 +275,8 @@ class Runner:
     def _count_pipes(self, now: float) -> None:
         self._is_counting, self._counted_at = True, now
         limits: dict[str, dict[str, int]] = {url: {} for url in self._committers}
-        for pipe in self._plan.pipes if self._options.drain else self._filters.own:
-            least = BACKLOG_LIMIT if pipe in self._filters.own else 1
+        for pipe in self._plan.pipes if self._options.drain else self._filters.measured:
+            least = BACKLOG_LIMIT if pipe in self._filters.measured else 1
             limits[self._plan.url_of(pipe)][pipe] = max(least, self._plan.pipes[pipe].capacity or 0)
         for url, committer in self._committers.items():
             committer.count(limits[url])
@@ -295,7 +298,7 @@ class Runner:
             os.getpid(),
             workers=self._filters.workers(),
             start_errors={pipe: pool.start_error for pipe, pool in pools if pool.start_error},
-            is_loading=not self._is_open and not all(pool.has_started for _, pool in pools),
+            is_loading=not self._is_open and any(p.target and not p.has_started for _, p in pools),
             shapes=self._shapes,
             edited_files=self._versions.edited,
         )

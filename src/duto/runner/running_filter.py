@@ -21,6 +21,7 @@ from duto.runner.history import HistoryWriter
 from duto.runner.holds import HoldKeeper
 from duto.runner.meter import Meter
 from duto.runner.pool import WorkerPool
+from duto.runner.process import WorkerProcess
 from duto.runner.recorder import OutcomeRecorder
 from duto.runner.scheduler import FilterScheduler
 from duto.runner.sources import SourceRecorder, SourceScheduler
@@ -51,6 +52,9 @@ class RunningFilter:
         plan, committers = around.plan, around.committers
         self.spec = spec
         self.failures = FailureLog(spec.declared_name, clock.now)
+        self.used_at = clock.now()
+        self.is_shared = False
+        self._wanted_workers = 1
         self._around = around
         self._is_paused = False
         self._has_store = plan.traits[plan.url].is_store
@@ -122,22 +126,19 @@ class RunningFilter:
         return self._scheduler.is_quiet and not self._destination.forwarding(self.spec.pipe)
 
     @property
-    def needs_worker(self) -> bool:
-        return bool(self._scheduler.waiting) and not self.pool.target
-
-    @property
     def can_sleep(self) -> bool:
         return (
             (self._scheduler.expects_none or self._is_paused)
             and self.is_idle
             and self.pool.is_empty
-            and not (self.pool.target or self._holds.hold)
+            and not (self.pool.target or self._holds.hold or self.pool.profiles.are_open)
             and not self._source.has_uncommitted_for(self.spec.pipe)
         )
 
     @property
     def target_workers(self) -> int:
-        return self.pool.target
+        """One whose workers come on demand has this many while it has work, if it can."""
+        return self._wanted_workers if self._scheduler.is_on_demand else self.pool.target
 
     @property
     def wake_at(self) -> float:
@@ -176,7 +177,32 @@ class RunningFilter:
         self._scheduler.dispatch(self.pool.serving, now)
 
     def resize(self, workers: int) -> None:
-        self.pool.resize(workers)
+        if self._scheduler.is_on_demand:
+            self._wanted_workers = max(1, workers)
+        else:
+            self.pool.resize(workers)
+
+    def wait_for_demand(self, *, is_shared: bool) -> None:
+        self._scheduler.is_on_demand, self.is_shared = True, is_shared
+
+    def is_in_use(self, now: float) -> bool:
+        if is_in_use := not self._scheduler.is_quiet:
+            self.used_at = now
+        return is_in_use
+
+    def release_workers(self) -> None:
+        self._wanted_workers = 1
+        self.pool.resize(0)
+
+    def give_worker(self, worker: WorkerProcess, taker: "RunningFilter") -> None:
+        self.pool.give(worker, taker.pool)
+        if not self.pool.target and not self._scheduler.is_quiet:
+            self._scheduler.put_back_waiting(keep_halves=True)  # Another runner may be idle.
+
+    def follow_profiles(self, requests: Mapping[str, float]) -> None:
+        if requests or self.pool.profiles.are_open:
+            home = self._around.committers[self._around.plan.url]
+            home.rounds.add_writes(self.pool.profiles.follow(requests, clock.now()))
 
     def share_among(self, runners: int) -> None:
         self._back_pressure.share_among(runners)
@@ -195,5 +221,6 @@ class RunningFilter:
         sample.backlog += self._scheduler.waiting
         sample.error = self._holds.error if self._holds.is_active else None
         sample.longest_call = self._scheduler.longest_call(now)
+        sample.is_shared = self.is_shared
         sample.workers, sample.is_starting = self.pool.target, self.pool.is_growing
         return sample

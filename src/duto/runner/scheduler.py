@@ -80,6 +80,8 @@ class FilterScheduler:
         self.held = 0
         """Claimed messages that are not settled yet."""
         self.slots = Slots()
+        self.is_on_demand = False
+        """It gets a worker only once it has a message, so it claims one while it has none."""
         self._spec = spec
         self._recorder = recorder
         self._limits = limits
@@ -234,6 +236,8 @@ class FilterScheduler:
     def _shortfall(self, spare_seconds: float = 0.0) -> int:
         spec, workers = self._spec, self._workers
         free = sum(worker.free_slots for worker in workers)
+        if self.is_on_demand and not workers:
+            return (spec.batch or 1) - self.held
         if self._holds.is_active:
             free = int(min(free, self._holds.most_calls()))
         wanted = free * (spec.batch or self._chunk_size())
@@ -318,7 +322,8 @@ class FilterScheduler:
                 worker.start(chunks, now, exclusively=is_exclusive)
                 self._waiting_since = now
         patience = self._stale_seconds + (self._spec.batch_wait if self._spec.batch else 0)
-        if not free and now - self._waiting_since > patience:
+        awaits_worker = self.is_on_demand and not self._workers
+        if not free and not awaits_worker and now - self._waiting_since > patience:
             self._expect_calls_of(STALE_SECONDS * self._spec.concurrency)
             self.put_back_waiting(keep_halves=True)
             self._waiting_since = now

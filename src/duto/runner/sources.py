@@ -15,8 +15,6 @@ from duto.worker.results import Outcome
 
 
 class SourceScheduler(FilterScheduler):
-    """It claims a tick even with no worker, since it may have to borrow one."""
-
     _stale_seconds = math.inf
 
     def _shortfall(self, spare_seconds: float = 0.0) -> int:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -108,7 +109,13 @@ class Child(NamedTuple):
             self.process.stdin.close()
 
 
-def start_child(module: str, label: str, incoming: Any, shared_bytes: int = 1) -> Child:
+def start_child(
+    module: str,
+    label: str,
+    incoming: Any,
+    shared_bytes: int = 1,
+    env: Mapping[str, str] | None = None,
+) -> Child:
     """Run a module of Duto's in a new interpreter. The label is for `ps`."""
     fill_standard_descriptors()
     ours, theirs = socket_pair()
@@ -117,6 +124,7 @@ def start_child(module: str, label: str, incoming: Any, shared_bytes: int = 1) -
         for end in (ours, theirs):
             end.setblocking(True)  # Whatever `socket.setdefaulttimeout` was given.
         # -P, so that a user's file named like a standard module cannot break the start.
-        process, memory = launch([sys.executable, "-P", "-m", module, label], theirs, shared_bytes)
+        command = [sys.executable, "-P", "-m", module, label]
+        process, memory = launch(command, theirs, shared_bytes, env or {})
         undo.pop_all()
     return Child(process, Channel(ours, incoming), memory)

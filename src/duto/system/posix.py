@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -16,7 +17,7 @@ from duto.system.signals import leave_stops_to_parent
 
 
 def launch(
-    command: list[str], connection: socket.socket, shared_bytes: int
+    command: list[str], connection: socket.socket, shared_bytes: int, env: Mapping[str, str]
 ) -> tuple[subprocess.Popen[bytes], mmap.mmap]:
     """Start a child that shares a socket and some memory, out of the terminal's reach."""
     with _nameless_file() as backing:
@@ -28,6 +29,7 @@ def launch(
             stdin=subprocess.PIPE,
             pass_fds=descriptors,
             start_new_session=True,
+            env={**os.environ, **env} if env else None,
         )
         return process, memory
 

@@ -1,5 +1,6 @@
 """What the machine has, and what processes use of it."""
 
+import math
 import os
 from collections.abc import Collection
 from contextlib import suppress
@@ -8,8 +9,9 @@ from typing import NamedTuple
 
 import psutil
 
+from duto.system import containers
+
 MEMORY_RESERVE = 0.1
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Usage(NamedTuple):
@@ -24,16 +26,17 @@ def _cpus() -> Collection[int]:
     return range(os.cpu_count() or 1)
 
 
-def _cgroup_numbers(name: str) -> list[int]:
-    """A container's limit or level. Empty where there is none."""
-    with suppress(OSError, ValueError):
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    return []
-
-
 def cores() -> float:
-    quota = _cgroup_numbers("cpu.max")
-    return min(len(_cpus()), quota[0] / quota[1]) if quota else len(_cpus())
+    return min(len(_cpus()), containers.cpu_limit())
+
+
+def worker_budget() -> int:
+    """Room for filters that wait. Those that compute never grow past what the cores can use."""
+    budget = min(max(16, 4 * math.ceil(cores())), max(4, 8 * containers.cpu_limit()))
+    # A worker imports what this process has, and so is about as large.
+    each = psutil.Process().memory_info().rss
+    fitting = [limit * (1 - MEMORY_RESERVE) / each - 1 for limit, _ in containers.memory()]
+    return max(1, int(min([budget, *fitting])))
 
 
 def idle_cpu_seconds() -> float:
@@ -49,11 +52,8 @@ def idle_cpu_seconds() -> float:
 def spare_memory() -> int:
     memory = psutil.virtual_memory()
     spare = memory.available - MEMORY_RESERVE * memory.total
-    if limit := _cgroup_numbers("memory.max"):
-        # Page cache counts as used in a container, but gives way.
-        lines = (_CGROUP / "memory.stat").read_text().splitlines()
-        used = sum(int(line.split()[1]) for line in lines if line.startswith(("anon ", "shmem ")))
-        spare = min(spare, limit[0] * (1 - MEMORY_RESERVE) - used)
+    for limit, used in containers.memory():
+        spare = min(spare, limit * (1 - MEMORY_RESERVE) - used)
     return max(0, int(spare))
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from ctypes import wintypes
 from pathlib import Path
@@ -67,7 +68,7 @@ _own_job = ""
 
 
 def launch(
-    command: list[str], connection: socket.socket, shared_bytes: int
+    command: list[str], connection: socket.socket, shared_bytes: int, env: Mapping[str, str]
 ) -> tuple[subprocess.Popen[bytes], mmap.mmap]:
     """Start a child that shares a socket and some memory, out of Ctrl-C's reach."""
     if len(_jobs) >= MAX_CHILDREN:
@@ -79,7 +80,7 @@ def launch(
     process = subprocess.Popen(
         [getattr(sys, "_base_executable", command[0]), *command[1:], tag, str(shared_bytes)],
         stdin=subprocess.PIPE,
-        env={**os.environ, "__PYVENV_LAUNCHER__": command[0]},
+        env={**os.environ, **env, "__PYVENV_LAUNCHER__": command[0]},
         creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
     )
     assert process.stdin is not None

@@ -21,8 +21,17 @@ from duto.telemetry import logs, spans
 from duto.worker.caller import Caller
 from duto.worker.hop import Hop
 from duto.worker.loop import EventLoop
-from duto.worker.protocol import Assignment, JobProgress, Ready, StartFailed, Switch, ToWorker
+from duto.worker.protocol import (
+    Assignment,
+    JobProgress,
+    Ready,
+    Sampled,
+    StartFailed,
+    Switch,
+    ToWorker,
+)
 from duto.worker.results import Progress
+from duto.worker.sampling import Sampler
 from duto.worker.serving import die, serve
 from duto.worker.traced import TracedHop
 
@@ -76,6 +85,7 @@ def _work(channel: Channel, memory: mmap.mmap) -> None:
     name, loop, progress = assignment.filter, EventLoop(owns_process=True), Progress(memory)
     callers = {name: _load(assignment, name, loop, channel, memory)}
     services = threading.enumerate()
+    Sampler(progress, loop, lambda stacks: channel.send(Sampled(stacks)))
     gc.freeze()  # What loading made is not searched for cycles again and again.
     channel.send(Ready(versions.of_imported_files()))
     try:

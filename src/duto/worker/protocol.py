@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from duto.model.plan import Plan
+from duto.model.profiles import Stack
 from duto.model.records import Claimed
 from duto.worker.results import Finished
 
@@ -38,7 +39,7 @@ class Chunk(Struct, tag=True):
 
 
 class Switch(Struct, tag=True):
-    """To an idle worker that sources share. It answers as it did its assignment."""
+    """To an idle worker that filters share. It answers as it did its assignment."""
 
     filter: str
 
@@ -61,5 +62,9 @@ class JobProgress(Struct, tag=True):
     by_job: dict[str, str]
 
 
+class Sampled(Struct, tag=True):
+    stacks: list[Stack]
+
+
 ToWorker = Assignment | Chunk | Switch | Stop
-ToRunner = Ready | StartFailed | Finished | JobProgress
+ToRunner = Ready | StartFailed | Finished | JobProgress | Sampled

@@ -17,6 +17,7 @@ from duto.model.bundle import Bundle
 from duto.model.envelope import MIB, Outgoing, as_array
 from duto.model.policy import Failure, Verdict
 from duto.model.sources import Cursor
+from duto.system import clock
 from duto.worker.jobs import CANCELLATION_BYTES
 
 SHARED_BYTES = 2 * MIB
@@ -114,9 +115,15 @@ class Progress:
         self.count = view[8:16].cast("Q")
         """Written after all else about a result."""
         self._is_async = view[16:24]
-        self.sizes = view[24 : 24 + column].cast("I")
-        self.took = view[24 + column : 24 + 2 * column].cast("f")
-        self.packed = view[24 + 2 * column : -CANCELLATION_BYTES]
+        self.sample_until = view[24:32].cast("d")
+        """Set by the runner, for `duto profile`."""
+        self.sizes = view[32 : 32 + column].cast("I")
+        self.took = view[32 + column : 32 + 2 * column].cast("f")
+        self.packed = view[32 + 2 * column : -CANCELLATION_BYTES]
+
+    @property
+    def is_sampled(self) -> bool:
+        return clock.now() < self.sample_until[0]
 
     @property
     def is_async(self) -> bool:
