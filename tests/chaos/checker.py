@@ -3,11 +3,27 @@
 It shares no code with the pipeline, and trusts none of Duto's totals or history.
 """
 
+import json
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 
 KEYS = 29
 KEPT_POSITIONS = (0, 1, 3)
+
+
+@dataclass
+class Ledger:
+    """What came of the source, whose entries pass a limited filter and are collected."""
+
+    ends: list
+    """The source's last output: how many entries it gave."""
+    files: list
+    refused: list
+    """The copies of the dead letters."""
+    dead: list
+    calls: list
+    """The id and the members of each call that was given a batch."""
 
 
 @dataclass
@@ -23,6 +39,7 @@ class Evidence:
     """Counts of whatever is anywhere else."""
     replies: dict = field(default_factory=dict)
     """The results of the orders that were submitted as jobs. They are among the outputs too."""
+    ledger: Ledger | None = None
 
 
 def check(evidence):
@@ -48,7 +65,29 @@ def check(evidence):
             for number, replies in evidence.replies.items()
             if replies != sorted(replies) or {reply[0] for reply in replies} != {number}
         ]
+    if evidence.ledger:
+        found |= _check_ledger(evidence.ledger)
     return {kind: examples for kind, examples in found.items() if examples}
+
+
+def _check_ledger(ledger):
+    if len(ledger.ends) != 1:
+        return {"source ended not once": [ledger.ends]}
+    refused = Counter(number for number in range(ledger.ends[0]) if number % 17 == 5)
+    kept = Counter(range(ledger.ends[0])) - refused
+    batches = dict(ledger.calls)
+    written = Counter(number for members in batches.values() for number in json.loads(members))
+    return {
+        "entries not in one file": _differing(Counter(chain(*ledger.files)), kept),
+        "entries not in one batch": _differing(written, kept),
+        "batches changed": [id for id, members in ledger.calls if batches[id] != members],
+        "wrong dead letters": _differing(Counter(ledger.dead), refused),
+        "wrong copies": _differing(Counter(ledger.refused), refused),
+    }
+
+
+def _differing(found, expected):
+    return sorted((found - expected) + (expected - found))
 
 
 def _results(number, is_store):

@@ -3,6 +3,7 @@
 import asyncio
 import mmap
 import os
+import random
 import struct
 import time
 from pathlib import Path
@@ -76,3 +77,52 @@ if IS_STORE:
             beat()
             time.sleep(0.005)
         return None if item[1] == 3 else item
+
+    # These have no workers of their own, and share the runner's budget of two.
+    SHARED = {"attempts": 1000, "backoff": 0.01}
+    app.pipe("entries", capacity=200)
+
+    @app.source(to=["entries", "ends"], every=0.2, **SHARED)
+    def ledger(tick: duto.Tick[int]):
+        start = tick.cursor or 0
+        if start >= 0 and Path("enough").exists():
+            yield duto.Message(start, to="ends")
+            tick.cursor = -1
+        elif start >= 0:
+            beat()
+            tick.cursor = start + 1 + random.randrange(9)  # A repeat reads another page.
+            for number in range(start, tick.cursor):
+                yield duto.Message(number, to="entries", key=str(number % 3))
+            if start % 4 == 0:
+                tick.again()
+
+    @app.filter(
+        "entries",
+        to="checked",
+        limit=3,
+        limit_per_key=1,
+        concurrency=3,
+        pause_on=ConnectionError,
+        dead_to="refused",
+        **SHARED,
+    )
+    async def check(number: int):
+        beat()
+        await asyncio.sleep(0.004)
+        if time.time() % 5 < 0.7:
+            raise ConnectionError("a planned outage")
+        if time.time() % 3 < 0.02:
+            raise duto.Pause(0.1)
+        if number % 17 == 5:
+            raise duto.Reject("a planned death")
+        return number
+
+    @app.collect("checked", to="files", size=10, wait=0.3, **SHARED)
+    def write(batch: duto.Batch[int]):
+        beat()
+        with Path("batches").open("a") as calls:
+            calls.write(f"{batch.id} {list(batch)}\n")
+        time.sleep(0.004)
+        if random.random() < 0.2:
+            raise RuntimeError("a planned failure, after writing")
+        return list(batch)

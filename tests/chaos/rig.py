@@ -12,12 +12,13 @@ from itertools import count
 import duto
 from duto.brokers import broker_class, open_broker
 from duto.brokers.interface import Store
-from tests.chaos.checker import KEYS, Evidence
+from tests.chaos.checker import KEYS, Evidence, Ledger
 from tests.project import PATIENCE, Command
 from tests.proxy import Proxy
 from tests.servers.azure import VARIABLE
 
 LEASE_SECONDS = 1
+STORE_ONLY_PIPES = ["worked", "bursts", "relayed", "entries", "checked", "checked.batches"]
 PULSE = struct.Struct("dqq")
 
 
@@ -38,6 +39,7 @@ class Seat:
 
     def start(self):
         arguments = [sys.executable, "-m", "duto", "run", "app.py", "--lease", str(LEASE_SECONDS)]
+        arguments += ["--workers", "2"]
         self.runner = Command(arguments, next(self._logs), cwd=self._folder, env=self._environment)
         self.started_at = time.monotonic()
         self.thaw_at = None
@@ -120,8 +122,9 @@ class Rig(ExitStack):
     def gather(self):
         """Let the runners finish unaided, then read what the pipes hold."""
         self._has_sent_enough.set()
+        (self._folder / "enough").touch()
         evidence = self.evidence
-        inner = ["orders", "parts", "events", *["worked", "bursts", "relayed"] * evidence.is_store]
+        inner = ["orders", "parts", "events", *STORE_ONLY_PIPES * evidence.is_store]
         with closing(open_broker(self.url)) as broker:
             self._wait_for_quiet(broker, inner)
             for seat in self.seats:
@@ -134,6 +137,9 @@ class Rig(ExitStack):
         for pipe in ("log", "books", "copies") if evidence.is_store else ("log", "worked"):
             with app.pipe(pipe).receive(limit=10**8, wait=0 if evidence.is_store else 1) as arrived:
                 evidence.outputs[pipe] = [message.body for message in arrived]
+        if evidence.is_store:
+            evidence.ledger = self._ledger(app)
+            del evidence.left["dead in entries"]
         for number, (reply, id) in self._jobs.items():
             job = app.job(id)
             if (status := job.status()).state == "done":
@@ -144,6 +150,16 @@ class Rig(ExitStack):
         app.close()
         return evidence
 
+    def _ledger(self, app):
+        ends, files, refused = (
+            [message.body for message in app.pipe(pipe).peek(limit=10**8)]
+            for pipe in ("ends", "files", "refused")
+        )
+        dead = [letter.body for letter in app.pipe("entries").dead()]
+        calls = self._folder / "batches"
+        lines = calls.read_text().splitlines() if calls.exists() else []
+        return Ledger(ends, files, refused, dead, [tuple(line.split(" ", 1)) for line in lines])
+
     def _wait_for_quiet(self, broker, pipes):
         # On a plain queue the counts are no snapshot, and those of a dead runner come late.
         looks_needed = 1 if self.evidence.is_store else 30
@@ -151,6 +167,8 @@ class Rig(ExitStack):
         while quiet_looks < looks_needed and time.monotonic() < changed_at + PATIENCE:
             self.pause(0.1)
             is_sending = self._sender.is_alive()
+            if self.evidence.is_store:
+                is_sending |= not broker.depths(["ends"])["ends"].ready
             depths = broker.depths(pipes)
             is_quiet = not is_sending and not any(depth.work for depth in depths.values())
             quiet_looks = quiet_looks + 1 if is_quiet else 0

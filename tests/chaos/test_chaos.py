@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos.checker import KEYS, Evidence, check
+from tests.chaos.checker import KEYS, Evidence, Ledger, check
 from tests.chaos.faults import WEIGHTS, kill_runner
 from tests.chaos.trial import PIPELINE, trial
 from tests.conftest import SERVERS
@@ -32,6 +32,7 @@ def test_every_kind_of_fault_leaves_every_message_accounted_for(own_servers, tmp
     assert result.violations == {}
     assert result.faults["kill_runner"]
     assert result.jobs
+    assert result.entries
 
 
 def test_the_checker_fails_when_the_hop_is_not_atomic(own_servers, tmp_path):
@@ -70,3 +71,21 @@ def test_the_checker_names_a_job_with_the_wrong_replies(replies):
     assert check(Evidence(True, outputs={"log": []}, replies={7: replies})) == {
         "wrong replies": [7]
     }
+
+
+@pytest.mark.parametrize(
+    ("harm", "kinds"),
+    [
+        (lambda ledger: None, set()),
+        (lambda ledger: ledger.ends.append(7), {"source ended not once"}),
+        (lambda ledger: ledger.files.append([6]), {"entries not in one file"}),
+        (lambda ledger: ledger.calls.append(("c", "[6]")), {"entries not in one batch"}),
+        (lambda ledger: ledger.calls.insert(0, ("b", "[4]")), {"batches changed"}),
+        (lambda ledger: ledger.dead.append(4), {"wrong dead letters"}),
+        (lambda ledger: ledger.refused.append(5), {"wrong copies"}),
+    ],
+)
+def test_the_checker_names_each_fault_of_a_source_and_its_batches(harm, kinds):
+    calls = [("a", "[0, 1, 2]"), ("b", "[3, 4, 6]"), ("a", "[0, 1, 2]")]
+    harm(ledger := Ledger([7], [[0, 1, 2], [3, 4, 6]], [5], [5], calls))
+    assert check(Evidence(True, outputs={"log": []}, ledger=ledger)).keys() == kinds

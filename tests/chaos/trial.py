@@ -19,6 +19,7 @@ class Result(NamedTuple):
     faults: Counter
     orders: int
     jobs: int
+    entries: int
     seconds: float
     violations: dict
 
@@ -45,5 +46,10 @@ def trial(server, folder, weights, count, seed, code=PIPELINE):
             violations = {"unreadable": [str(error)]}
     others = {"stalled": stalls, "crashed": rig.crashes}
     violations |= {kind: found for kind, found in others.items() if found}
-    counts = rig.evidence.sent, len(rig.evidence.replies)
+    evidence = rig.evidence
+    counts = (
+        evidence.sent,
+        len(evidence.replies),
+        sum(evidence.ledger.ends if evidence.ledger else ()),
+    )
     return Result(done, *counts, time.monotonic() - began, violations)

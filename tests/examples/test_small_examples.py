@@ -1,8 +1,11 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pyarrow.parquet
 
 from tests.project import eventually, is_running
 
@@ -64,3 +67,16 @@ def test_fetch_gets_every_page_once_though_the_server_refuses_some(tmp_path):
     pages = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
     answers = sorted((int(page["url"].rpartition("/")[2]), int(page["text"])) for page in pages)
     assert answers == [(number, number**2) for number in range(1, 31)]
+
+
+def test_dropped_tables_become_parquet_and_bad_rows_dead_letters(project):
+    (drop := project.folder / "drop").mkdir()
+    shutil.copy(EXAMPLES / "drop_folder" / "sales.csv", drop)
+    (drop / "lisbon.csv").write_text("order;day;amount;currency\n7;2031-03-04;1,50;EUR\n")
+    project.duto("run", EXAMPLES / "drop_folder" / "pipeline.py", "--drain", code=3)
+    [file] = (project.folder / "parquet").iterdir()
+    rows = pyarrow.parquet.read_table(file).to_pylist()
+    euros = {row["order"]: str(row["euros"]) for row in rows}
+    assert euros == {7: "1.50", 1001: "24.90", 1002: "20.70", 1004: "23.92"}
+    dead = project.app.pipe("rows").dead()
+    assert sorted(letter.headers["line"] for letter in dead) == ["4", "6", "7"]

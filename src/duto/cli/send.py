@@ -47,6 +47,10 @@ def send(
     delay: Annotated[float | None, Option(metavar="SECONDS", help="Hold it this long.")] = None,
     ttl: Annotated[float | None, Option(metavar="SECONDS", help="Expire it after this.")] = None,
     dedupe: Annotated[str | None, Option(help="Drop repeats of this key for 24 hours.")] = None,
+    cost: Annotated[float | None, Option(help="What it counts against a rate. Default: 1.")] = None,
+    debounce: Annotated[
+        float | None, Option(metavar="SECONDS", help="Wait, replacing the last of its --key.")
+    ] = None,
     headers: Annotated[
         list[str] | None, Option("--header", "--headers", metavar="NAME=VALUE", help="Repeatable.")
     ] = None,
@@ -72,6 +76,8 @@ def send(
         delay=delay,
         ttl=ttl,
         dedupe=dedupe,
+        cost=cost,
+        debounce=debounce,
         headers=dict(map(_header, headers or ())),
     )
     locator = connect(url, create=True)

@@ -65,7 +65,7 @@ def call(
         }
         undo.callback(_tell_of_sends, folder / "duto.db")
         undo.callback(locator.connections.close)
-        locator.sandbox = f"{SQLITE_PREFIX}{folder / 'duto.db'}"
+        undo.enter_context(locator.in_sandbox(f"{SQLITE_PREFIX}{folder / 'duto.db'}"))
         try:
             caller = Caller(
                 partial(_KeepingHop, errors, plan, spec, code), code, owns_process=False
