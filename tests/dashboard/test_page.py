@@ -2,11 +2,14 @@
 
 import itertools
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect
 
 from duto.control.catalog import Catalog
+from duto.control.holds import change_hold
+from duto.model.holds import Hold
 from duto.model.plan import FilterSpec
 from tests.project import eventually
 
@@ -132,6 +135,19 @@ def test_thirty_filters_fit_any_width_behind_a_token(project, reach, new_page, m
     dashboard.stop()
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
     expect(page.locator(".filter")).to_have_count(30)
+
+
+def test_a_hold_is_shown_and_can_be_probed(project, reach, new_page):
+    record(project, [FilterSpec(name="call", pipe="in", to=())])
+    hold = Hold(cause="outage", error=MARKUP, since=time.time(), until=time.time() + 3600)
+    project.app._locator.call(lambda broker: change_hold(broker, "in", lambda _: hold))
+    page = new_page()
+    page.goto(str(reach(project.spawn("dashboard", "0")).base_url))
+
+    expect(card(page, "call").locator(".badge")).to_have_text("held")
+    expect(page.locator(".hold .error")).to_have_text(MARKUP)
+    page.get_by_role("button", name="Probe now").click()
+    eventually(lambda: project.app.status().filters["call"].hold.until.timestamp() <= time.time())
 
 
 @pytest.fixture

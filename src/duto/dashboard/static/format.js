@@ -11,6 +11,7 @@ export const amount = (number) => (number < 10_000 ? rounded : short).format(num
 export const brief = (number) => (number < 10_000 ? whole : short).format(number);
 export const percent = (share) => `${Math.round(share * 100)}%`;
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const seconds = (isoDate) => Date.parse(isoDate) / 1000;
 export const clock = (seconds) => time.format(seconds * 1000);
 export const moment = (seconds) => date.format(seconds * 1000);
 

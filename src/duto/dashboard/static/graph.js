@@ -53,9 +53,9 @@ function deadLink(name, { pipes }) {
 }
 
 function filterCard(name, { status, explanation }, chosen, choose) {
-  const { recent, workers, paused } = status.filters[name];
+  const { recent, workers, paused, hold } = status.filters[name];
   const isConstraint = name === explanation?.constraint;
-  const mark = paused ? "paused" : isConstraint && "constraint";
+  const mark = paused ? "paused" : hold ? "held" : isConstraint && "constraint";
   return html(
     "button",
     {

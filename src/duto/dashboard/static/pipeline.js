@@ -6,6 +6,7 @@ import { controls } from "./controls.js";
 import { html, sentence } from "./dom.js";
 import { amount, count, duration } from "./format.js";
 import { graph } from "./graph.js";
+import { holds } from "./holds.js";
 import { tables } from "./tables.js";
 
 export function pipelineView() {
@@ -29,7 +30,7 @@ export function pipelineView() {
       // Once set it stays, so that a button never changes its meaning under the pointer.
       if (!names.includes(chosen)) chosen = explanation?.constraint ?? names[0];
       return [
-        verdict(overview),
+        html("div", { class: "stack" }, verdict(overview), holds(overview)),
         html(
           "section",
           { class: "card flow", "aria-label": "Graph" },
