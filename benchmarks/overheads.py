@@ -26,11 +26,8 @@ def idle(kind, seconds):
     with server(kind) as broker, Rig(TRIVIAL, broker.new_url()) as rig:
         runner = rig.run()
         time.sleep(seconds)
-        processes = [psutil.Process(runner.pid), *runner.descendants()]
-        before = sum(sum(process.cpu_times()[:2]) for process in processes)
-        time.sleep(seconds)
-        used = sum(sum(process.cpu_times()[:2]) for process in processes) - before
-    print(f"An idle runner on {kind}, with its workers: {used / seconds:.1%} of a core")
+        share = usage.share_of_a_core(runner.pid, seconds)
+    print(f"An idle runner on {kind}, with its workers: {share:.1%} of a core")
 
 
 def burn(_):

@@ -1,6 +1,7 @@
 """The CPU time and memory that processes use. Memory is read as Linux reports it."""
 
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,13 @@ def cpu_seconds(runners, servers):
     """Used so far by each role, given the ids of its topmost processes."""
     own = sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in runners)
     return {"runner": own, "workers": _family_cpu(runners) - own, "server": _family_cpu(servers)}
+
+
+def share_of_a_core(pid, seconds):
+    """What a process and its descendants use over the coming seconds."""
+    before = _family_cpu([pid])
+    time.sleep(seconds)
+    return (_family_cpu([pid]) - before) / seconds
 
 
 def _family_cpu(pids):

@@ -31,6 +31,7 @@ def show(results):
     row("all faults", (result.faults.total() for result in results.values()))
     row("orders", (result.orders for result in results.values()))
     row("of them, jobs", (result.jobs for result in results.values()))
+    row("source's rows", (result.entries for result in results.values()))
     row("seconds", (round(result.seconds) for result in results.values()))
     row("verdict", ("FAILED" if result.violations else "passed" for result in results.values()))
     for name, result in results.items():

@@ -25,8 +25,8 @@ RETURN_SECONDS = 0.25
 """The delay of a message that met an outage, which sends it behind the others."""
 DOUBLING_SECONDS = 0.5
 """After a hold, the calls that may run at once double this often."""
-KEPT_SHARE = 0.7
-"""Of the calls that could run at once when it began, those with which a pause ends."""
+CAUTIOUS_DOUBLING_SECONDS = 3.0
+"""The same, while pauses keep coming."""
 RAMP_SECONDS = 8.0
 QUIET_SECONDS = 10.0
 """A pause that comes this soon after another is not logged."""
@@ -65,7 +65,7 @@ class HoldKeeper:
         self._may_probe = self._is_logged = False
         self._last_probed = ""
         self._ended_at = -math.inf
-        self._first_calls = 1.0
+        self._first_calls, self._doubling_seconds = 1.0, DOUBLING_SECONDS
 
     @property
     def is_probing(self) -> bool:
@@ -173,8 +173,14 @@ class HoldKeeper:
                 log.info("%s carries on, after %s.", self._name, duration(now - before.since))
 
     def _begin(self, hold: Hold, now: float) -> None:
-        is_repeat = hold.cause == "pause" and now - self._ended_at < RAMP_SECONDS
-        self._first_calls = max(1.0, KEPT_SHARE * self._ramp()) if is_repeat else 1.0
+        worked = now - self._ended_at
+        if hold.cause == "pause" and worked < RAMP_SECONDS:
+            # So few calls at once would have spread the same work over the pause as well.
+            share = worked / (hold.until - self._ended_at)
+            self._first_calls = max(1.0, share * math.floor(self._ramp()))
+            self._doubling_seconds = CAUTIOUS_DOUBLING_SECONDS
+        else:
+            self._first_calls, self._doubling_seconds = 1.0, DOUBLING_SECONDS
         self.is_active, self.era, self.error = True, self.era + 1, hold.error
         self._is_logged = hold.cause == "outage" or now - self._ended_at > QUIET_SECONDS
         if hold.cause == "outage":
@@ -188,7 +194,7 @@ class HoldKeeper:
 
     def _ramp(self) -> float:
         seconds = min(max(self._now() - self._ended_at, 0.0), RAMP_SECONDS)
-        return float(self._first_calls * 2 ** (seconds / DOUBLING_SECONDS))
+        return float(self._first_calls * 2 ** (seconds / self._doubling_seconds))
 
 
 def _pause(new: Hold, hold: Hold | None) -> Hold:
