@@ -39,6 +39,22 @@ def test_the_readmes_example(project):
             "app.pipe('p').send(sent := [re.compile('a', re.I)])\n"
             "assert app.pipe('p').peek()[0].body == sent",
         ),
+        (
+            "docs/sources.md",
+            "import duto.testing\nassert duto.testing.run(app, {}).outputs['orders'] == TABLE",
+        ),
+        (
+            "docs/collecting.md",
+            "import duto.testing\n"
+            "[name] = duto.testing.run(app, {'rows': [{}, {}]}).outputs['files']"
+            "\nassert Path(name).read_text() == '[{}, {}]'",
+        ),
+        ("docs/failures.md", "assert fetch('data:,page') == b'page'"),
+        (
+            "docs/limits.md",
+            "if __name__ == '__main__': assert app.status().pipes['edits'].delayed == 1",
+        ),
+        ("docs/workers.md", "assert report('May') is None"),
         ("docs/brokers/README.md", "assert app.pipe('orders').name == 'orders'"),
     ],
 )

@@ -117,3 +117,23 @@ def test_dead_letters_cursors_and_the_debugger(project, monkeypatch):
     assert failed[-1].endswith("exit 1")
     assert source[0] == again[0] == "numbers: 2"
     assert project.status()["pipes"] == before
+
+
+def test_hooks_run_and_a_transaction_is_rolled_back(project):
+    project.write("""
+        import sqlite3
+
+        app = duto.Pipeline(database=lambda: sqlite3.connect("shop.db"))
+        sqlite3.connect("shop.db").execute("CREATE TABLE IF NOT EXISTS ledger (line)")
+
+        @app.around
+        def announce(message):
+            print("before", message.body)
+            yield
+
+        @app.filter("in", to="out", transaction=True)
+        def book(line: str, *, db):
+            db.execute("INSERT INTO ledger VALUES (?)", [line])
+            return db.execute("SELECT count(*) FROM ledger").fetchone()[0]
+    """)
+    assert tried(project, ["book", "a"], ["book", "a"]) == [["before a", "out: 1", "exit 0"]] * 2

@@ -117,6 +117,18 @@ def test_the_load_returns_gradually():
     assert running == [1, 2, 4, 8, 16, 32, 64, 64]
 
 
+def test_while_pauses_keep_coming_fewer_calls_run_at_once():
+    parts = Parts(concurrency=64, workers=1)
+    [worker], running = parts.workers, []
+    for _ in range(4):
+        parts.claim(parts.wanted)
+        running.append(len(worker.messages))
+        parts.finish(worker, failure(Verdict.PAUSE, delay=3))
+        parts.dispatch(after=3)
+        parts.dispatch(after=2)
+    assert running == [64, 16, 10, 6]
+
+
 @pytest.mark.needs("store")
 @pytest.mark.any_store
 def test_two_runners_hold_through_an_outage_and_say_so(anywhere):
@@ -149,8 +161,8 @@ def test_two_runners_hold_through_an_outage_and_say_so(anywhere):
     eventually(lambda: len(anywhere.bodies("out")) == 999 and anywhere.bodies("errors"))
     eventually(lambda: all("carries on" in runner.log for runner in runners))
     assert [letter.body for letter in anywhere.app.pipe("in").dead()] == [7]
-    [copy] = anywhere.app.pipe("errors").peek()
-    assert (copy.body, "Down: refused" in copy.error) == (7, True)
+    copy = json.loads(anywhere.duto("receive", "errors", "--json").stdout)
+    assert (copy["body"], "Down: refused" in copy["error"]) == (7, True)
     assert len(anywhere.notes("probes")) < 100
     assert [runner.log.count("call holds") for runner in runners] == [1, 1]
 

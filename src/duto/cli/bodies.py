@@ -75,6 +75,7 @@ def json_line(envelope: Envelope, format: str | None, **more: object) -> bytes:
             "priority": envelope.priority,
             "headers": envelope.headers or {},
             "sent_at": datetime.fromtimestamp(envelope.sent_at, UTC),
+            **({"error": envelope.error} if envelope.error else {}),
             **more,
         }
     )
