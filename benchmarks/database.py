@@ -1,8 +1,8 @@
 """Writes to the application's own PostgreSQL: `transaction=True`, and Django's tasks.
 
-Every contender has one worker, and commits one insert for each message. A rate is taken from the
-times of the first and the last row, so no start-up counts. Contenders take turns within each run,
-and a ratio is the median of the runs' own ratios.
+Every contender commits one insert for each message, in one worker. The exception is "by default",
+where Duto chooses its workers. A rate is taken from the times of the first and the last row, so no
+start-up counts. Contenders take turns, and a ratio is the median of the runs' own ratios.
 """
 
 import os
@@ -100,10 +100,10 @@ import duto
 app = duto.Pipeline(database=database)
 
 
-@app.filter("in", to={to}, transaction=True, workers=1)
+@app.filter("in", to="out", transaction=True, workers={workers})
 def book(n: int, *, db):
     insert(n, db)
-    return {output}
+    return n
 
 
 if __name__ == "__main__":
@@ -239,24 +239,28 @@ def ratio(ours, theirs):
     return median(one / other for one, other in zip(ours, theirs, strict=True))
 
 
-def duto(*, has_output):
-    return DUTO.format(to='"out"' if has_output else None, output="n" if has_output else None)
+def duto(workers):
+    return DUTO.format(workers=workers)
 
 
 def against_bare_loop(server, options):
-    heading("Library", "Bare loop, a second", "A sink", "Of the loop", "With an output", "Of it")
+    heading("Library", "Bare loop, a second", "One worker", "Of the loop", "By default", "Of it")
     for name, library in (("psycopg", PSYCOPG), ("SQLAlchemy", SQLALCHEMY), ("Django", DJANGO)):
-        endings = {"bare": BARE, "sink": duto(has_output=False), "to": duto(has_output=True)}
-        found = rates(server, options, {k: (library + v, MESSAGES) for k, v in endings.items()})
+        contenders = {
+            "bare": (library + BARE, MESSAGES),
+            "one": (library + duto(workers=1), MESSAGES),
+            "automatic": (library + duto(workers=None), 3 * MESSAGES),
+        }
+        found = rates(server, options, contenders)
         cells = [f"{median(found['bare']):,.0f}"]
-        for kind in ("sink", "to"):
+        for kind in ("one", "automatic"):
             cells += [f"{median(found[kind]):,.0f}", f"{ratio(found[kind], found['bare']):.0%}"]
         row(name, *cells)
 
 
 def against_dbos(server, options):
     contenders = {
-        "Duto": (SQLALCHEMY + duto(has_output=True), MESSAGES),
+        "Duto": (SQLALCHEMY + duto(workers=1), MESSAGES),
         "DBOS, a workflow for each": (SQLALCHEMY + DBOS.format(each=1), MESSAGES // 5),
         "DBOS, all in one workflow": (SQLALCHEMY + DBOS.format(each=10**9), MESSAGES // 2),
     }

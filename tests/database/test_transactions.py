@@ -9,7 +9,7 @@ from functools import wraps
 
 import pymysql
 import pytest
-from sqlalchemy import create_engine
+from sqlalchemy import create_engine, event
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 import duto
@@ -219,6 +219,24 @@ def test_the_orms_changes_are_flushed_and_their_errors_fail_the_call(site, store
         assert "IntegrityError" in call(11)[0]
     assert site.sql("SELECT id FROM lines_booked") == [(1,)]
     assert site.count("duto_receipts") == 1
+
+
+def test_what_happens_at_a_sessions_commit_is_inside_the_transaction(postgres_site, store_url):
+    site = postgres_site
+    site.sql("ALTER TABLE ledger ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED")
+    app = duto.Pipeline(url=store_url, database=create_engine(site.alchemy_url()))
+
+    @app.filter("in", transaction=True)
+    def book(n: int, db):
+        insert(db, n % 10)
+        if n == 2:
+            event.listen(db, "before_commit", lambda _: insert(db, 1))
+
+    with worker(app, "book") as call:
+        assert call(1) == [[]]
+        for n in (11, 2):
+            assert call(n)[0].startswith("sqlalchemy.exc.IntegrityError")
+    assert (site.ledger(), site.count("duto_receipts")) == ([1], 1)
 
 
 def test_a_connection_in_autocommit_mode_still_gets_a_transaction(site, store_url):

@@ -2,9 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, TypeVar
 
 from duto.database import tables
@@ -26,16 +26,6 @@ def refuse_commit(*_: object, **__: object) -> NoReturn:
     )
 
 
-@contextmanager
-def replaced(owner: object, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """On this one object."""
-    vars(owner)[method] = stand_in
-    try:
-        yield
-    finally:
-        del vars(owner)[method]
-
-
 class Transaction(ABC):
     """That of one call. Its methods block, or run in `Database.step`."""
 
@@ -48,12 +38,25 @@ class Transaction(ABC):
     """The filter tried to commit, and got an error of the driver's that does not say why."""
 
     def __init__(self) -> None:
-        self.guards = ExitStack()
-        """They keep the filter from committing."""
+        self._guarded: list[tuple[dict[str, Any], str]] = []
+
+    def guard(self, owner: object, method: str, stand_in: Any = refuse_commit) -> None:
+        """Keep the filter from committing, by replacing a method on this one object."""
+        (attributes := vars(owner))[method] = stand_in
+        self._guarded.append((attributes, method))
+
+    def unguard(self) -> None:
+        while self._guarded:
+            attributes, method = self._guarded.pop()
+            del attributes[method]
 
     def flush(self) -> None:
         """The call has ended well. Send what it has left unsent."""
-        self.guards.close()
+        self.unguard()
+
+    def reraise(self, error: Exception) -> NoReturn:
+        """A driver's error, as the library would have raised it, for hooks and `retry_on`."""
+        raise error
 
     @property
     def is_abandoned(self) -> bool:
@@ -77,7 +80,7 @@ class Database(ABC):
     def __init__(self) -> None:
         self._own: dict[int, _OwnConnection] = {}
         self._identity: tuple[Dialect, str] | None = None
-        self.has_tables = False
+        self.has_tables = self.has_functions = False
 
     @abstractmethod
     def begin(self, *, is_async: bool) -> Transaction: ...
@@ -137,6 +140,7 @@ class Database(ABC):
         self._identity = link.dialect, link.execute(Query(link.dialect.own_name)).rows[0][0]
         if not (found := tables.exist(link)) and create:
             tables.create(link)
+        self.has_functions = tables.have_functions(link)
         self.has_tables = found or create
 
 

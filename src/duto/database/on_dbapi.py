@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from duto.database.base import Database, Transaction, refuse_commit, replaced
+from duto.database.base import Database, Transaction
 from duto.database.links import AsyncpgLink, AsyncPsycopgLink, Link, driver_link
 from duto.database.sql import SQLITE, Query
 from duto.errors import UsageError
@@ -82,9 +82,13 @@ class _Transaction(Transaction):
         if isinstance(self.db, sqlite3.Connection):
             # Its methods cannot be replaced, and `with db:` commits without them.
             self.db.set_authorizer(self._authorize)
-            self.guards.callback(self.db.set_authorizer, None)
         elif hasattr(self.db, "__dict__"):
-            self.guards.enter_context(replaced(self.db, "commit", refuse_commit))
+            self.guard(self.db, "commit")
+
+    def unguard(self) -> None:
+        super().unguard()
+        if isinstance(self.db, sqlite3.Connection):
+            self.db.set_authorizer(None)
 
     def _authorize(self, action: int, operation: str | None, *_: object) -> int:
         if action == sqlite3.SQLITE_TRANSACTION and operation == "COMMIT":
@@ -96,8 +100,10 @@ class _Transaction(Transaction):
         self._end("commit")
 
     def rollback(self) -> None:
+        if self._give_back is None:
+            return
         try:
-            self.guards.close()
+            self.unguard()
             self._end("rollback")
         except Exception:
             self._discard()

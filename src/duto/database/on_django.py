@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from duto.database.base import Database, Transaction, refuse_commit, replaced
+from duto.database.base import Database, Transaction
 from duto.database.links import Link, driver_link
 from duto.database.sql import Answer, Query, dialect_named
 from duto.errors import UsageError
@@ -113,7 +113,12 @@ class _Transaction(Transaction):
             raise
         # The driver's own, which is faster and leaves nothing in the log of queries.
         self.link = driver_link(connection.connection) or Link(connection, dialect, "format")
-        self.guards.enter_context(replaced(connection, "commit", refuse_commit))
+        self.guard(connection, "commit")
+
+    def reraise(self, error: Exception) -> NoReturn:
+        with self.db.wrap_database_errors:
+            raise error
+        raise error
 
     @property
     def is_abandoned(self) -> bool:
@@ -124,7 +129,7 @@ class _Transaction(Transaction):
         atomic.__exit__(None, None, None)
 
     def rollback(self) -> None:
-        self.guards.close()
+        self.unguard()
         if (atomic := self._atomic) is not None:
             self._atomic = None
             with suppress(Exception):

@@ -7,9 +7,10 @@ from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, TypeVar
 
 from sqlalchemy import Connection, Engine
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, scoped_session
 
-from duto.database.base import Database, Transaction, refuse_commit, replaced
+from duto.database.base import Database, Transaction, refuse_commit
 from duto.database.links import Link
 from duto.database.sql import SQLITE, Answer, Query, dialect_named
 from duto.errors import UsageError
@@ -129,9 +130,9 @@ class _Transaction(Transaction):
         def begin_only_nested(nested: bool = False) -> Any:
             return begin(nested=True) if nested else refuse_commit()
 
-        self.guards.enter_context(replaced(session, "begin", begin_only_nested))
-        self.guards.enter_context(replaced(session, "commit", refuse_commit))
-        self.guards.enter_context(replaced(connection, "commit", refuse_commit))
+        self.guard(session, "begin", begin_only_nested)
+        self.guard(session, "commit")
+        self.guard(connection, "commit")
 
     def _require_transactions(self, connection: Connection) -> None:
         driver: Any = connection.connection.driver_connection
@@ -145,9 +146,20 @@ class _Transaction(Transaction):
             )
 
     def flush(self) -> None:
+        session = self._session
         if not self.is_abandoned:
-            self._session.flush()
+            session.flush()
+            listeners = session.dispatch.before_commit, self._connection.dispatch.commit
+            has_more = session.new or session.dirty or session.deleted
+            self.commits_plainly = not (
+                has_more or session.in_nested_transaction() or any(listeners)
+            )
         super().flush()
+
+    def reraise(self, error: Exception) -> NoReturn:
+        if isinstance(error, base := self._connection.dialect.loaded_dbapi.Error):
+            raise DBAPIError.instance(None, None, error, base) from error
+        raise error
 
     @property
     def is_abandoned(self) -> bool:
@@ -158,7 +170,7 @@ class _Transaction(Transaction):
         self._session.close()
 
     def rollback(self) -> None:
-        self.guards.close()
+        self.unguard()
         try:
             self._session.close()
         except Exception:

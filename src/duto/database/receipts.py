@@ -4,7 +4,8 @@ A receipt is inserted before the call, so a rival for the same message waits for
 outcome just before the commit. One that has none was thus committed by the filter itself.
 """
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -27,6 +28,9 @@ from duto.model.envelope import Envelope, fingerprint
 
 INLINE_BYTES = 32 * 1024
 _COLUMNS = "duto_receipts (id, owner, seen_at, outcome)"
+_IDLE, _FATAL_ERROR = 0, 7
+"""libpq's PQTRANS_IDLE and PGRES_FATAL_ERROR."""
+_DEFAULTS = (None, None, None)
 _DIVISION_BY_ZERO, _IN_FAILED_TRANSACTION = "22012", "25P02"
 
 
@@ -51,15 +55,21 @@ def owner_of(pipeline: str, pipe: str) -> bytes:
 class Receipts:
     """Those of one transaction."""
 
-    def __init__(self, transaction: Transaction, owner: bytes) -> None:
+    def __init__(self, transaction: Transaction, owner: bytes, has_functions: bool) -> None:
         self._transaction = transaction
         self._link = transaction.link
+        self._has_functions = has_functions
         self._owner = owner
         self._number: int | None = None
         """PostgreSQL's id of the transaction. Elsewhere a savepoint shows that it lasted."""
 
     def take(self, ids: Sequence[bytes]) -> bool:
         """False if one exists already. The transaction is then to be rolled back."""
+        if self._has_functions and len(ids) == 1:
+            take = Query("SELECT duto_take_1(?, ?)", (ids[0], self._owner))
+            [(number,)] = self._execute(take).rows
+            self._number = number and int(number)
+            return number is not None
         for page in pages(sorted(ids)):  # In one order everywhere, or rivals could deadlock.
             values = [value for id in page for value in (id, self._owner)]
             answer = self._execute(Query(_insert(self._link.dialect, len(page)), values))
@@ -75,6 +85,10 @@ class Receipts:
         """May commit too. Raises `Ended` or `Aborted`."""
         check = ""
         try:
+            if self._has_functions and len(outcomes) == 1:
+                complete = f"SELECT duto_complete_1(?, ?, {self._number})"
+                self._execute(Query(complete, *outcomes.items()), may_commit=True)
+                return
             if self._number is None:
                 self._link.execute(Query("RELEASE SAVEPOINT duto_call"))
             else:  # An error, and not an answer, so that a COMMIT behind it is not run.
@@ -88,7 +102,7 @@ class Receipts:
                 raise Aborted from error
             if sqlstate(error) == _DIVISION_BY_ZERO or "duto_call" in str(error.args[:2]):
                 raise Ended from error
-            raise
+            self._transaction.reraise(error)
 
     def _updates(self, outcomes: Mapping[bytes, bytes]) -> list[Query]:
         """Upserts, so that the check has a row to fail on even if the receipt was rolled back."""
@@ -102,14 +116,17 @@ class Receipts:
         return queries
 
     def _execute(self, query: Query, *, may_commit: bool = False) -> Answer:
-        link = self._link
-        if type(link.session).__module__.partition(".")[0] == "psycopg" and (
-            answer := _in_one_trip(
-                link.session, query, may_commit and self._transaction.commits_plainly
-            )
-        ):
-            return answer
-        return link.execute(query)
+        session = self._link.session
+        if _is_sync_psycopg(type(session)):
+            then_commit = may_commit and self._transaction.commits_plainly
+            if answer := _in_one_trip(session, query, then_commit):
+                return answer
+        return self._link.execute(query)
+
+
+_is_sync_psycopg: Callable[[type], bool] = lru_cache(16)(
+    lambda kind: "psycopg" in sys.modules and issubclass(kind, sys.modules["psycopg"].Connection)
+)
 
 
 @lru_cache(64)
@@ -130,22 +147,20 @@ def _in_one_trip(connection: Any, query: Query, then_commit: bool) -> Answer | N
     """Send a statement together with the BEGIN before it, or the COMMIT after it.
 
     A receipt then costs no round trip. Only a query with no parameters can hold two statements,
-    so the values, which are all bytes, are written as hexadecimal digits.
+    so the values, which are all bytes, are written in hexadecimal.
     """
-    import psycopg
-
     wire = connection.pgconn
-    must_begin = wire.transaction_status == psycopg.pq.TransactionStatus.IDLE
-    modes = connection.isolation_level, connection.read_only, connection.deferrable
-    if (
-        not isinstance(connection, psycopg.Connection)
-        or (must_begin and modes != (None, None, None))
-        or sum(map(len, query.values)) > INLINE_BYTES
+    must_begin = wire.transaction_status == _IDLE
+    if sum(map(len, query.values)) > INLINE_BYTES or (
+        must_begin
+        and (connection.isolation_level, connection.read_only, connection.deferrable) != _DEFAULTS
     ):
         return None
-    sql = query.sql.replace("?", "decode('%s', 'hex')") % tuple(v.hex() for v in query.values)
+    sql = query.sql.replace("?", r"E'\\x%s'") % tuple(map(bytes.hex, query.values))
     result = wire.exec_(f"{'BEGIN;' * must_begin}{sql}{';COMMIT' * then_commit}".encode())
-    if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+    if result.status == _FATAL_ERROR:
+        import psycopg
+
         if wire.status == psycopg.pq.ConnStatus.BAD:
             raise psycopg.OperationalError(result.get_error_message())
         raise psycopg.errors.error_from_result(result, connection.info.encoding)

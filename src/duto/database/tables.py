@@ -15,6 +15,18 @@ _TYPES = {
 }
 _TRIES = 4
 
+# PostgreSQL keeps a function's plans, even behind a pooler, and that halves what a receipt costs.
+# Tables from a user's own migration work without these.
+_FUNCTIONS = {
+    "duto_take_1(bytea, bytea)": f"""
+        INSERT INTO duto_receipts (id, owner, seen_at) VALUES ($1, $2, {POSTGRESQL.now})
+        ON CONFLICT DO NOTHING;
+        RETURN CASE WHEN FOUND THEN txid_current() END;""",
+    "duto_complete_1(bytea, bytea, bigint)": """
+        UPDATE duto_receipts SET outcome = $2 WHERE id = $1;
+        RETURN 1 / (txid_current() = $3)::int;""",
+}
+
 
 def definitions(dialect: Dialect) -> list[Query]:
     """Each can be repeated. The last records the oldest format whose clients may use them."""
@@ -29,7 +41,24 @@ def definitions(dialect: Dialect) -> list[Query]:
     }
     version = dialect.insert_new.format(f"duto_state (name, value) VALUES ('format', '{FORMAT}')")
     creations = [f"CREATE TABLE IF NOT EXISTS {name} ({columns[name]}){options}" for name in NAMES]
+    creations += [
+        f"CREATE OR REPLACE FUNCTION {name} RETURNS bigint LANGUAGE plpgsql AS $$BEGIN{body} END$$"
+        for name, body in (_FUNCTIONS.items() if dialect is POSTGRESQL else ())
+    ]
     return [Query(statement) for statement in (*creations, version)]
+
+
+def removals(dialect: Dialect) -> list[Query]:
+    functions = _FUNCTIONS if dialect is POSTGRESQL else ()
+    things = [*(("TABLE", name) for name in NAMES), *(("FUNCTION", name) for name in functions)]
+    return [Query(f"DROP {kind} IF EXISTS {name}") for kind, name in things]
+
+
+def have_functions(link: Link) -> bool:
+    may_call = "SELECT has_function_privilege(to_regprocedure(?), 'EXECUTE')"
+    return link.dialect is POSTGRESQL and all(
+        link.execute(Query(may_call, [name])).rows[0][0] for name in _FUNCTIONS
+    )
 
 
 def exist(link: Link) -> bool:
@@ -54,6 +83,8 @@ def create(link: Link) -> None:
             link.connection.commit()
         except Exception as error:
             link.connection.rollback()
+            if exist(link):
+                return
             if not tries_left:
                 if is_outage(error) and "denied" not in str(error):
                     raise

@@ -11,12 +11,12 @@ from django.db import connections
 from django.utils import timezone
 from msgspec.structs import replace
 
-from duto.api.job import Job, reply_reader
+from duto.api.job import reply_reader
 from duto.api.pipeline import Pipeline
 from duto.brokers import resolve_url, traits_of
 from duto.brokers.interface import Queue
 from duto.control import jobs
-from duto.django import records
+from duto.django import notes, records
 from duto.django.apps import apply_url_setting
 from duto.django.framework import BaseTaskBackend, exceptions, signals
 from duto.django.queues import RESULTS, pipe_of, task_pipeline
@@ -25,6 +25,7 @@ from duto.errors import DutoError, UsageError
 from duto.model.checks import check_number, in_seconds
 from duto.model.envelope import Envelope
 from duto.model.jobs import DEFAULT_KEEP_SECONDS, JobRecord
+from duto.system import clock
 
 MESSAGES_READ = 100_000
 _LEAST_OF_LEVELS = (-49, -9, 0, 1, 10, 50, 100)
@@ -86,22 +87,28 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
     def get_result(self, result_id: str) -> Any:
         if not self.supports_get_result:
             return super().get_result(result_id)
+        # A task that a worker has just taken may have no note yet. It soon has that, or a reply.
+        for pause in (0.0, 0.05, 0.15, 0.5):
+            clock.sleep(pause)
+            is_known, record = self._find(result_id)
+            if record is not None:
+                return record.result(result_id)
+            if not is_known:
+                break
+        raise exceptions.TaskResultDoesNotExist(result_id)
+
+    def _find(self, id: str) -> tuple[bool, Record | None]:
+        """Whether it is a job, and its record."""
+        locator = self.pipeline._locator
         try:
-            store = jobs.find(self.pipeline._locator, result_id)
+            store = jobs.find(locator, id)
+            job = store.require(id, with_replies=True)
         except UsageError:
-            job = None
-        else:
-            job = store.read(result_id, with_replies=True)
-        if job is not None and job.replies:
-            return Record.of(Job(result_id, store)._bodies(job.replies)[0]).result(result_id)
-        if job is None:
-            record = _uncommitted(result_id)
-        else:
-            noted = records.latest_note(self.pipeline._locator, result_id)
-            record = noted or _uncommitted(result_id) or self._in_pipes(result_id)
-        if record is None:
-            raise exceptions.TaskResultDoesNotExist(result_id)
-        return (_as_of(record, job) if job else record).result(result_id)
+            return False, _uncommitted(id)
+        if job.replies:
+            return True, Record.of(reply_reader(locator, RESULTS)(job.replies[0]))
+        record = notes.latest(locator, id) or _uncommitted(id) or self._in_pipes(id)
+        return True, record and _as_of(record, job)
 
     def check(self, **_: Any) -> list[Any]:
         try:
@@ -130,7 +137,7 @@ class _Note:
 
     def __init__(self, app: Pipeline, id: str, record: Record, keep: float) -> None:
         self.id, self.record = id, record
-        self._write = partial(records.note, app._locator, id, "enqueued", record, keep)
+        self._write = partial(notes.note_enqueued, app._locator, id, record, keep)
 
     def __call__(self) -> None:
         self._write()

@@ -1,11 +1,6 @@
-"""What is known of a task, and where it is kept.
-
-A finished task's record is its job's reply. Until then it is in named values: one from the enqueue,
-and one from a worker whose call lasts or fails. A quick task thus costs its worker no commit.
-"""
+"""What is known of a task."""
 
 import json
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -13,10 +8,7 @@ import msgspec
 from django.utils.module_loading import import_string
 from msgspec import Struct
 
-from duto.control.locator import Locator
 from duto.django.framework import base, normalize_json
-from duto.errors import BrokerError
-from duto.model.records import Write
 
 
 class Record(Struct, omit_defaults=True):
@@ -80,18 +72,3 @@ class Record(Struct, omit_defaults=True):
 def as_json(value: object) -> Any:
     """As it would come back from a JSON column, with text for keys."""
     return json.loads(json.dumps(normalize_json(value), allow_nan=False))
-
-
-def note(locator: Locator, id: str, stage: str, record: Record, keep: float) -> None:
-    """A task runs without its notes, so this neither waits for a broker nor fails with it."""
-    write = Write(f"task/{id}/{stage}", msgspec.json.encode(record), keep=keep)
-    for _ in range(2):  # An idle connection may have ended.
-        with suppress(BrokerError), locator.connections.borrow(locator.url) as broker:
-            return broker.write([write])
-    return None
-
-
-def latest_note(locator: Locator, id: str) -> Record | None:
-    notes = locator.call(lambda broker: broker.values([f"task/{id}/"]))
-    found = notes.get(f"task/{id}/started") or notes.get(f"task/{id}/enqueued")
-    return None if found is None else msgspec.json.decode(found.data, type=Record)

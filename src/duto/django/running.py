@@ -11,7 +11,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from duto.django import records
+from duto.django import notes, records
 from duto.django.framework import base, signals
 from duto.django.records import Record
 from duto.errors import Defer, Pause, Reject
@@ -29,11 +29,11 @@ def run_task(message: Message[dict[str, Any]]) -> Any:
     backend = task.get_backend()
     locator = backend.pipeline._locator
     if message.attempt > 1 and backend.supports_get_result:
-        record = records.latest_note(locator, message.id) or record
+        record = notes.latest(locator, message.id) or record
 
     def note() -> None:
         if backend.supports_get_result:
-            records.note(locator, message.id, "started", record, backend.keep)
+            notes.note_started(locator, message.id, record, backend.keep)
 
     record.status, record.last_attempted_at = "RUNNING", timezone.now()
     record.started_at = record.started_at or record.last_attempted_at

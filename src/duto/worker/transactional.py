@@ -154,7 +154,7 @@ class Transactional:
             self._database.ensure_tables()
         transaction = self._database.begin(is_async=self._hop.spec.is_async)
         try:
-            taken = Receipts(transaction, self._owner)
+            taken = Receipts(transaction, self._owner, self._database.has_functions)
             if taken.take(ids if self._keeps_receipts else ()):
                 return transaction, taken
         except BaseException:

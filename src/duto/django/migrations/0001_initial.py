@@ -17,9 +17,9 @@ def create(_: object, editor: Any) -> None:
 
 
 def drop(_: object, editor: Any) -> None:
-    with editor.connection.cursor() as cursor:
-        for name in set(tables.NAMES) & set(editor.connection.introspection.table_names(cursor)):
-            cursor.execute(f"DROP TABLE {name}")
+    with suppress(UsageError), editor.connection.cursor() as cursor:
+        for removal in tables.removals(dialect_named(editor.connection.vendor)):
+            cursor.execute(removal.sql)
 
 
 class Migration(migrations.Migration):  # type: ignore[misc]
