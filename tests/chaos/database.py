@@ -116,7 +116,7 @@ class Trial(ExitStack):
         else:
             with suppress(psutil.NoSuchProcess):
                 for worker in seat.runner.descendants():
-                    is_relay = "outbox" in " ".join(worker.cmdline()[-2:])
+                    is_relay = "outbox" in worker.cmdline()
                     if is_relay if what == "relay" else worker.pid == seat.pulse()[1]:
                         worker.kill()
                         return True

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from duto.brokers import redact, traits_of
@@ -70,16 +70,17 @@ class Relay:
         """All that has been committed by now. False if there was nothing."""
         self._database.ensure_tables()
         aside = partial(self._database.aside, keep=True)
-        rows, last = aside(self._look)
+        oldest = partial(self._oldest, clock.now())  # A pipe that fails now rests until the end.
+        rows, last = aside(partial(self._look, oldest))
         found = bool(rows)
         while rows:
             held = None
             if self._takes_turns:
                 while (held := aside(self._take_turn)) is None:
                     clock.sleep(0.05)
-                rows = aside(self._oldest)
+                rows = aside(oldest)
             aside(partial(self._finish, self._pass_on(rows), held))
-            rows = aside(self._oldest) if rows and rows[-1].id < last else []
+            rows = aside(oldest) if rows and rows[-1].id < last else []
         return found
 
     def warn(self, error: BaseException) -> None:
@@ -87,12 +88,12 @@ class Relay:
             self._warned_at = clock.now()
             log.warning("The outbox cannot be relayed now, and is tried again: %s.", summary(error))
 
-    def _look(self, link: Link) -> tuple[list[Row], int]:
-        rows = self._oldest(link)
+    def _look(self, oldest: Callable[[Link], list[Row]], link: Link) -> tuple[list[Row], int]:
+        rows = oldest(link)
         return rows, outbox.newest_id(link) if rows else 0
 
-    def _oldest(self, link: Link) -> list[Row]:
-        resting = [pipe for pipe, until in self._resting.items() if until > clock.now()]
+    def _oldest(self, now: float, link: Link) -> list[Row]:
+        resting = [pipe for pipe, until in self._resting.copy().items() if until > now]
         return outbox.oldest(link, self._address, skipping=resting)
 
     def _pass_on(self, rows: list[Row]) -> list[Row]:

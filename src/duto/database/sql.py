@@ -129,7 +129,7 @@ def is_outage(error: BaseException) -> bool:
     """Whether the database is out of reach, locked or out of connections."""
     names = {cls.__name__ for each in causes(error) for cls in type(each).__mro__}
     passing = {"OperationalError", "InterfaceError", "OSError", "TimeoutError"}
-    return bool(names & passing) or sqlstate(error).startswith(("08", "40", "53", "57"))
+    return bool(names & passing) or sqlstate(error).startswith(("08", "40", "53", "55", "57"))
 
 
 def summary(error: BaseException) -> str:

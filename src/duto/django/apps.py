@@ -1,6 +1,7 @@
 """The app's configuration, and its one setting."""
 
 import os
+from importlib import import_module
 
 from django.apps import AppConfig
 from django.conf import settings
@@ -24,3 +25,7 @@ class DutoConfig(AppConfig):  # type: ignore[misc]
     def import_models(self) -> None:
         apply_url_setting()  # Not in `ready`, as another app's may send before that.
         super().import_models()
+
+    def ready(self) -> None:
+        if "duto.django.Backend" in repr(getattr(settings, "TASKS", None)):
+            import_module("duto.django.framework")  # For its checks.

@@ -23,6 +23,7 @@ tasks: Any = import_module(_name)
 base: Any = import_module(f"{_name}.base")
 exceptions: Any = import_module(f"{_name}.exceptions")
 signals: Any = import_module(f"{_name}.signals")
+import_module(f"{_name}.checks")  # Django 6 registers them only when something does this.
 BaseTaskBackend: Any = import_module(f"{_name}.backends.base").BaseTaskBackend
 normalize_json: Any = import_module(
     "django.utils.json" if _name == "django.tasks" else "django_tasks.utils"

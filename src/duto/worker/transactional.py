@@ -1,7 +1,5 @@
 """A call with `transaction=True`: its writes and its receipt commit together, once."""
 
-import logging
-import math
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from contextvars import copy_context
@@ -19,7 +17,6 @@ from duto.errors import DutoError, Reject
 from duto.model.plan import Plan
 from duto.model.policy import Failure, Verdict
 from duto.model.records import Delivery
-from duto.system import clock
 from duto.worker.failures import Refused
 from duto.worker.layers import Layer, current_db, last_error
 from duto.worker.outputs import within_limits
@@ -28,12 +25,9 @@ from duto.worker.results import Outcome
 if TYPE_CHECKING:
     from duto.worker.hop import Hop
 
-log = logging.getLogger("duto")
-
 T = TypeVar("T")
 
 OUTAGE_SECONDS = 1.0
-WARN_SECONDS = 30.0
 _ENDED = (
     "The filter has transaction=True, but ended its transaction itself, by a commit, a rollback "
     "or a statement that implies one. Remove that, and use a savepoint to undo a part of the "
@@ -69,7 +63,6 @@ class Transactional:
         self._commits = commits
         self._reads_store = plan.reads_store(hop.spec)
         self._owner = receipts.owner_of(plan.name, hop.spec.pipe)
-        self._warned_at = -math.inf
 
     def call(self, deliveries: list[Delivery]) -> list[Outcome]:
         if self._database.is_async:
@@ -210,9 +203,6 @@ class Transactional:
             return self._hop.failed_together(deliveries, error)
         self._database.has_tables = False
         text = f"The database is unavailable: {summary(error)}"
-        if clock.now() - self._warned_at > WARN_SECONDS:
-            self._warned_at = clock.now()
-            log.warning("%s. %s waits for it.", text, self._hop.spec.name)
         last_error.set(error)
         failure = Failure(Verdict.PAUSE, text, delay=OUTAGE_SECONDS)
         return [Outcome([], failure=failure) for _ in deliveries]

@@ -74,5 +74,8 @@ class Upkeep:
                     location = self._locator.locate(spec.pipe)
                     receipts.sweep(self._database, plan.name, spec, location, should_stop)
                 except Exception as error:
-                    log.warning("The receipts of %s wait for later: %s.", spec.name, summary(error))
+                    level = logging.DEBUG if is_outage(error) else logging.WARNING
+                    log.log(
+                        level, "Old receipts of %s stay for now: %s.", spec.name, summary(error)
+                    )
             self._stop.wait(SWEEP_SECONDS)

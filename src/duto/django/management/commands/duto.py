@@ -8,7 +8,8 @@ import typer
 from django.core.management.base import BaseCommand, CommandError
 
 from duto import cli
-from duto.django.choosing import APP_MODULE, APP_VARIABLE
+from duto.cli.apps import _start_kept
+from duto.django.choosing import APP_MODULE, APP_VARIABLE, chosen_pipeline
 
 
 class Command(BaseCommand):  # type: ignore[misc]
@@ -29,7 +30,13 @@ class Command(BaseCommand):  # type: ignore[misc]
 
 
 def _main(arguments: list[str]) -> None:
-    sys.argv[1:] = _with_app_module(arguments)
+    arguments = _with_app_module(arguments)
+    # Loaded here first, so that an error does not name the module that stands in for APP.
+    if APP_MODULE in arguments and not {"--help", "--reload"} & set(arguments):
+        with _start_kept():
+            if code := cli.exit_code_of(chosen_pipeline):
+                sys.exit(code)
+    sys.argv[1:] = arguments
     cli.main()
 
 
