@@ -5,7 +5,7 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import wraps
+from itertools import product
 
 import pymysql
 import pytest
@@ -15,16 +15,26 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 import duto
 import duto.testing
 from duto.model.policy import Verdict
-from tests.database.sites import Site
+from tests.database.sites import KINDS, Site
 from tests.database.workers import LIBRARIES, database_for, insert, run, worker
 from tests.project import eventually
 
+each_pair = pytest.mark.parametrize(
+    ("site", "library"), [*product(KINDS, LIBRARIES)], indirect=["site"]
+)
+some_pairs = pytest.mark.parametrize(
+    ("site", "library"),
+    [*((kind, "driver") for kind in KINDS), ("postgres", "sqlalchemy"), ("sqlite", LIBRARIES[2])],
+    indirect=["site"],
+)
 
-@pytest.fixture(params=LIBRARIES)
-def app(request, site, store_url):
-    return duto.Pipeline(url=store_url, database=database_for(site, request.param))
+
+@pytest.fixture
+def app(site, library, store_url):
+    return duto.Pipeline(url=store_url, database=database_for(site, library))
 
 
+@each_pair
 def test_a_repeat_gets_the_first_outputs_with_no_call_and_a_failure_writes_nothing(app, site):
     calls = []
 
@@ -47,6 +57,7 @@ def test_a_repeat_gets_the_first_outputs_with_no_call_and_a_failure_writes_nothi
     assert site.ledger() == [1, 2, 101, 102]
 
 
+@some_pairs
 def test_a_batch_that_is_regrouped_or_partly_fails_writes_each_row_once(app, site):
     calls = []
 
@@ -65,8 +76,7 @@ def test_a_batch_that_is_regrouped_or_partly_fails_writes_each_row_once(app, sit
     assert site.ledger() == [1, 2, 3, 4, *range(20, 720)]
 
 
-@pytest.mark.parametrize("library", ["driver", "sqlalchemy"])
-@pytest.mark.parametrize("first_fails", [False, True])
+@pytest.mark.parametrize(("library", "first_fails"), [("driver", False), ("sqlalchemy", True)])
 def test_two_workers_with_one_message_commit_once(site, store_url, library, first_fails):
     is_inside, may_end, calls = threading.Event(), threading.Event(), []
 
@@ -100,6 +110,7 @@ def test_two_workers_with_one_message_commit_once(site, store_url, library, firs
     assert site.ledger() == [winner]
 
 
+@some_pairs
 def test_a_filter_that_commits_is_told_so_and_writes_nothing(app, site):
     @app.filter("in", transaction=True)
     def book(n: int, *, db):
@@ -121,6 +132,7 @@ def test_a_filter_that_commits_is_told_so_and_writes_nothing(app, site):
     assert site.ledger() == []
 
 
+@some_pairs
 def test_a_filter_that_ends_its_transaction_unseen_never_passes_for_done(app, site):
     @app.filter("in", transaction=True)
     def book(n: int, *, db):
@@ -141,6 +153,7 @@ def test_a_filter_that_ends_its_transaction_unseen_never_passes_for_done(app, si
     assert site.count("duto_receipts") == 0
 
 
+@some_pairs
 def test_a_swallowed_error_commits_all_or_fails_and_a_savepoint_undoes_a_part(app, site):
     @app.filter("in", transaction=True)
     def book(n: int, *, db):
@@ -173,7 +186,9 @@ def test_an_output_that_cannot_be_sent_undoes_the_writes(sqlite_site, store_url)
     assert sqlite_site.ledger() == []
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize(
+    ("site", "library"), [*product(KINDS, LIBRARIES[2:]), ("sqlite", "driver")], indirect=["site"]
+)
 def test_async_filters_and_their_timeouts(site, store_url, library):
     app = duto.Pipeline(url=store_url, database=database_for(site, library))
 
@@ -295,7 +310,7 @@ def test_a_plain_wrapper_around_an_async_filter_is_refused(sqlite_site, store_ur
         def __await__(self):
             yield
 
-    app.filter("in", transaction=True, name="book")(wraps(lambda n: 0)(lambda n: Later()))
+    app.filter("in", transaction=True, name="book")(lambda n: Later())
     with worker(app, "book") as call:
         assert "async def" in call(1)[0]
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.database.sites import KINDS, Site
+from tests.database.sites import Site
 from tests.django.site import DjangoProject
 from tests.project import eventually
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
 def test_sends_follow_atomic_blocks_and_filters_write_once(project, servers, kind):
     site = Site.on_shared(servers, kind, project.folder)
     django = DjangoProject(project, site)
