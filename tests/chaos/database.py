@@ -224,6 +224,8 @@ def main():
     with closing(Servers()) as servers:
         kind = {"postgres": SERVERS["postgres"], "mariadb": MariaDB}.get(options.database)
         site = Site(options.database, folder, kind and servers.start(kind))
+        if kind is MariaDB:
+            site.server.settle()
         broker = servers.start(SERVERS[options.broker])
         result = trial(broker, site, folder, options.messages, options.kills, options.seed)
     print(f"{options.messages:,} messages on {options.broker} wrote {result.rows:,} rows", end="")

@@ -34,6 +34,12 @@ class MariaDB(Server):
             )
         eventually(self._answers)
 
+    def settle(self):
+        """Its new files cannot be recovered after a kill until it has once stopped in order."""
+        self._process.terminate()
+        self._process.wait()
+        self.start()
+
     def kill(self):
         if self._process is not None:
             self._process.kill()

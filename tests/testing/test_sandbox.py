@@ -87,6 +87,17 @@ def test_a_session_that_a_test_will_roll_back_still_commits_its_sends():
         assert box.sent("in") == [1]
 
 
+def test_a_sandbox_never_waits_for_the_tests_own_lock(tmp_path):
+    site, app = Site("sqlite", tmp_path), duto.Pipeline()
+    with duto.testing.sandbox(app) as box, closing(site.connect()) as connection:
+        for n in range(3):
+            with connection:
+                connection.execute("INSERT INTO ledger VALUES (?)", [n])
+                app.pipe("in").send(n, connection=connection)
+                assert box.sent("in") == [*range(n)]
+    assert site.count("duto_outbox") == 0
+
+
 def test_run_takes_a_filters_send_on_a_connection_in_memory():
     app, connection = duto.Pipeline(), sqlite3.connect(":memory:")
 

@@ -29,6 +29,7 @@ class Uncommitted:
         self._address = outbox.Address(digest(new_id()), digest(new_id()))
         self._lock = threading.RLock()
         self._is_closed = False
+        self._taken: set[str] = set()
         self._in_django: list[tuple[Any, Release]] = []
         self._watchers: dict[object, _SessionWatcher | _ConnectionWatcher] = {}
         self._readers: dict[object, Callable[[Callable[[Link], None]], None]] = {}
@@ -48,22 +49,27 @@ class Uncommitted:
             yield from self._prepare_reader(link, database)
             yield from outbox.add(link.dialect, self._address, held)
 
-    def collect(self) -> None:
-        """Deliver what has been committed with no notice."""
+    def collect(self, *, delete: bool = False) -> None:
+        """Deliver what has been committed with no notice.
+
+        Its rows stay unless `delete` is given, since the test may hold the database's only lock.
+        """
         with self._lock:
             for entry in [*self._in_django]:
                 connection, release = entry
                 if all(block._from_testcase for block in connection.atomic_blocks):
                     self._in_django.remove(entry)
-                    if any(callback is release for _, callback, _ in connection.run_on_commit):
+                    # Outside a TestCase, the commit itself releases it.
+                    waiting = connection.run_on_commit if connection.atomic_blocks else ()
+                    if any(callback is release for _, callback, _ in waiting):
                         release()
             for read in [*self._readers.values()]:
-                read(self._take_rows)
+                read(partial(self._take_rows, delete))
 
     def close(self) -> None:
         """Leaves no row in the application's database, and no listener on its connections."""
         with suppress(Exception):
-            self.collect()
+            self.collect(delete=True)
         self._is_closed = True
         for watcher in self._watchers.values():
             watcher.stop()
@@ -100,12 +106,17 @@ class Uncommitted:
         for definition in tables.definitions(SQLITE) if link.dialect is SQLITE else ():  # noqa: UP028
             yield definition
 
-    def _take_rows(self, link: Link) -> None:
+    def _take_rows(self, delete: bool, link: Link) -> None:
+        after = 0
         if link.execute(Query(link.dialect.has_table, ["duto_outbox"])).rows:
-            while rows := outbox.oldest(link, self._address):
-                for row in rows:
-                    self._deliver([row.message()])
-                outbox.remove(link, rows)
+            while rows := outbox.oldest(link, self._address, after=after):
+                for message in map(outbox.Row.message, rows):
+                    if message.envelope.id not in self._taken:
+                        self._taken.add(message.envelope.id)
+                        self._deliver([message])
+                after = rows[-1].id
+                if delete:
+                    outbox.remove(link, rows)
 
 
 def _reader_of(link: Link, name: str) -> Database | None:

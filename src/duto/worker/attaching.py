@@ -90,7 +90,7 @@ def _relay(senders: set[Locator]) -> None:
     for sender in [*senders]:
         with suppress(Exception):  # The runner's own relay tries again, and reports it.
             if sender.sandbox:
-                sender.uncommitted.collect()
+                sender.uncommitted.collect(delete=True)
             elif sender.database is not None:
                 if sender not in _relays:
                     _relays[sender] = Relay(sender, sender.database)
