@@ -1,6 +1,7 @@
 """How long `duto status` and the dashboard take on a deep SQLite store, and what a page costs."""
 
 import argparse
+import json
 import re
 import statistics
 import subprocess
@@ -11,7 +12,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import duto
@@ -20,7 +21,7 @@ from duto.model.records import Claim, Death, Lease, Round, Settlement, deliverie
 
 WAITING, DEAD = 1_000_000, 100_000
 POLL_SECONDS = 1.0
-POLLED = ("api/overview", "api/series")
+POLLED = ("api/overview", "api/fleet", "api/series")
 # A ring, so that the backlog stays as deep as it began, however long the run.
 PIPELINE = """
 import duto
@@ -32,10 +33,10 @@ for pipe, to in [("a", "b"), ("b", "c"), ("c", "a")]:
 
 
 def fill(url: str, waiting: int, dead: int) -> tuple[str, str]:
-    """Returns the ids of a dead letter and of the first waiting message."""
+    """Returns the ids of the last dead letter and of the last waiting message."""
     pipe = duto.Pipeline(url=url).pipe("a")
-    dead_id = pipe.send("x" * 100)
     pipe.send_many("x" * 100 for _ in range(dead - 1))
+    dead_id = pipe.send("needle")
     traceback = '  File "app.py", line 12, in from_a\n    check(order)\n' * 8
     with closing(open_broker(url)) as store:
         lease, claimed = Lease("benchmark", 600), []
@@ -52,9 +53,8 @@ def fill(url: str, waiting: int, dead: int) -> tuple[str, str]:
             claimed = deliveries(store.exchange(round).claimed.get("a", []))
             if is_last:
                 break
-    first_id = pipe.send("x" * 100)
     pipe.send_many("x" * 100 for _ in range(waiting - 1))
-    return dead_id, first_id
+    return dead_id, pipe.send("x" * 100)
 
 
 def command(url: str, *arguments: str) -> list[str]:
@@ -80,9 +80,31 @@ def running(url: str, folder: Path) -> Iterator[str]:
         runner.wait()
 
 
-def fetch(link: str, *paths: str) -> None:
-    for path in paths:
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(link + path).read()
+def fetch(link: str, path: str) -> bytes:
+    """A refusal, such as that of an unknown id, is an answer too."""
+    try:
+        answer = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(link + path)
+    except urllib.error.HTTPError as refusal:
+        if refusal.code != 400:
+            raise
+        return b""
+    return bytes(answer.read())
+
+
+def follow(label: str, link: str, path: str) -> float:
+    """Ask as the page does, until the answer is whole. Gives the slowest request's seconds."""
+    start, slowest = time.perf_counter(), 0.0
+    while True:
+        asked_at = time.perf_counter()
+        answer = fetch(link, path)
+        slowest = max(slowest, time.perf_counter() - asked_at)
+        found = json.loads(answer) if answer.startswith(b"{") else {}
+        if found.get("is_complete", True) and not found.get("is_searching"):
+            break
+        time.sleep(POLL_SECONDS)
+    whole = time.perf_counter() - start
+    print(f"{label:<26}slowest request {slowest:6.3f} s, whole after {whole:6.3f} s", flush=True)
+    return slowest
 
 
 def hops(url: str) -> int:
@@ -96,7 +118,8 @@ def throughput(url: str, link: str, seconds: float, *, is_open: bool) -> float:
 
     def poll() -> None:
         while is_open and not is_over.is_set():
-            fetch(link, *POLLED)
+            for path in POLLED:
+                fetch(link, path)
             is_over.wait(POLL_SECONDS)
 
     page = threading.Thread(target=poll)
@@ -113,7 +136,7 @@ def throughput(url: str, link: str, seconds: float, *, is_open: bool) -> float:
 def timed(label: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    print(f"{label:<24}{time.perf_counter() - start:6.3f} s", flush=True)
+    print(f"{label:<26}{time.perf_counter() - start:6.3f} s", flush=True)
 
 
 def main() -> None:
@@ -125,23 +148,26 @@ def main() -> None:
     waiting, dead = max(1, int(WAITING * options.size)), max(1, int(DEAD * options.size))
     with tempfile.TemporaryDirectory() as folder:
         url = f"sqlite:///{folder}/duto.db"
-        dead_id, first_id = fill(url, waiting, dead)
+        dead_id, last_id = fill(url, waiting, dead)
         print(f"{waiting:,} waiting messages and {dead:,} dead letters, while the pipeline runs")
         with running(url, Path(folder)) as link:
             while not hops(url):
                 time.sleep(0.05)
             # A path is asked for once, so that no answer comes from the dashboard's cache.
             pages = {
-                "trace": f"api/trace?id={first_id}",
-                "one dead letter": f"api/letter?pipe=a&id={dead_id}",
                 "overview (every page)": "api/overview",
-                "dead letters": "api/dead?pipe=a",
+                "runners": "api/fleet",
                 "charts": "api/series",
+                "runs": "api/runs",
                 "/healthz": "healthz",
+                "dead letters": "api/dead?pipe=a",
+                "the last dead letter": f"api/letter?pipe=a&id={dead_id}",
+                "search of dead letters": "api/dead?pipe=a&match=needle",
+                "trace of the last message": f"api/trace?id={last_id}",
+                "busiest keys": "api/keys?pipe=a",
+                "jobs": "api/jobs",
             }
-            for label, path in pages.items():
-                with timed(label):
-                    fetch(link, path)
+            waits = [follow(label, link, path) for label, path in pages.items()]
             with timed("duto status"):
                 subprocess.run(command(url, "status"), check=True, capture_output=True)
             ratios = []
@@ -152,8 +178,8 @@ def main() -> None:
                 ratios.append(pace[True] / pace[False])
                 print(f"hops a second: {pace[False]:,.0f} closed, {pace[True]:,.0f} open")
             # The longest search: through a history that is full by now, then through the pipes.
-            with timed("trace of an unknown id"), suppress(urllib.error.HTTPError):
-                fetch(link, "api/trace?id=unknown")
+            waits.append(follow("trace of an unknown id", link, "api/trace?id=unknown"))
+    print(f"the slowest request took {max(waits):.3f} s, and should take under a second")
     print(
         f"open / closed: median {statistics.median(ratios):.3f}, "
         f"from {min(ratios):.3f} to {max(ratios):.3f}"

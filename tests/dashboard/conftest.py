@@ -61,3 +61,15 @@ def new_page(browser):
     for page in pages:
         page.close()
     assert not faults
+
+
+@pytest.fixture
+def visit(reach, new_page):
+    """Gives a page that is open on a new dashboard of the project."""
+
+    def open_page(project, view="", *arguments, **options):
+        page, client = new_page(**options), reach(project.spawn("dashboard", "0", *arguments))
+        page.goto(f"{client.base_url}#/{view}")
+        return page
+
+    return open_page

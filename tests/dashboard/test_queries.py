@@ -9,11 +9,12 @@ import pytest
 
 from duto.brokers import open_broker
 from duto.constraint.samples import JOURNAL, FilterSample, Sample, bucket
-from duto.control.dead import kind_of
+from duto.control.dead import Choice
+from duto.control.error_kinds import kind_of
 from duto.control.series import STEP_SECONDS, STEPS, Point, Timeline
-from duto.dashboard import pacing
+from duto.dashboard import pacing, searches
 from duto.dashboard.source import Source
-from duto.errors import BrokerUnavailable
+from duto.errors import BrokerUnavailable, UsageError
 from duto.model.envelope import MIB, pack
 from duto.model.records import Claim, Death, Entry, Lease, Round, Settlement, deliveries
 
@@ -62,6 +63,30 @@ def test_a_query_that_hangs_is_not_started_again():
     assert len(started) <= 1
 
 
+def test_a_long_search_gives_what_it_has_and_goes_on(monkeypatch):
+    monkeypatch.setattr(searches, "ABANDONED_SECONDS", 600)
+    monkeypatch.setattr(searches, "WAIT_SECONDS", 0.01)
+    started, release = [], threading.Event()
+
+    def steps():
+        started.append(True)
+        yield "some"
+        release.wait()
+        yield "all"
+
+    async def scenario():
+        shared = searches.Searches()
+        while (found := await shared.get("a", steps))[0] is None:
+            pass
+        assert found == await shared.get("a", steps) == ("some", False)
+        release.set()
+        while not (found := await shared.get("a", steps))[1]:
+            pass
+        assert (found, len(started)) == (("all", True), 1)
+
+    asyncio.run(scenario())
+
+
 def test_a_timeline_adds_up_runners_and_follows_the_journal(project):
     rounds, timeline = itertools.count(1), Timeline()
 
@@ -103,13 +128,17 @@ def test_dead_letters_are_read_and_settled_by_group_on_any_broker(anywhere):
     async def scenario():
         source = Source(anywhere.url, ["in"])
         await source.check_health()
-        groups = (await source.dead_letters("in")).groups
+        while not (summary := await source.dead_letters("in")).is_complete:
+            pass
+        groups = summary.groups
         assert [(group.title, group.count) for group in groups] == [("bad …", 2), ("odd", 1)]
         ids = [letter.id for group in groups for letter in group.letters]
         bodies = {(await source.dead_letter("in", id)).body for id in ids}
         assert bodies == {'{\n  "n": 1\n}', r"2 bytes: b'\xff\x00'", "three"}
-        assert await source.settle_dead("delete", "in", None, "no such error") == 0
-        assert await source.settle_dead("retry", "in", None, groups[0].kind) == 2
+        assert await source.settle_dead("delete", "in", Choice(kind="no such error")) == 0
+        with pytest.raises(UsageError, match="Nothing was done"):
+            await source.settle_dead("delete", "in", Choice(), most=2)
+        assert await source.settle_dead("retry", "in", Choice(kind=groups[0].kind)) == 2
         pipes = (await source.overview()).status.pipes
         assert {name: (pipe.ready, pipe.dead) for name, pipe in pipes.items()} == {"in": (2, 1)}
 
@@ -119,7 +148,15 @@ def test_dead_letters_are_read_and_settled_by_group_on_any_broker(anywhere):
 @pytest.mark.parametrize(
     ("one", "other", "are_alike"),
     [
-        ("KeyError: 'ana'", "KeyError: 'bo'", True),
+        ("KeyError: 'ana'", "KeyError: 'bo'", False),
+        ("KeyError: 'order 17'", "KeyError: 'order 404'", True),
+        ("KeyError: 404", "KeyError: 17", True),
+        ("no user 'ana'", "no user 'bo'", True),
+        ("order 404 is late", "order 503 is late", True),
+        ("ClientResponseError: 404, message=''", "ClientResponseError: 503, message=''", False),
+        ("bad '404 Not Found' for 'a'", "bad '410 Gone' for 'a'", False),
+        ("status_code=503 for order 404", "status_code=503 for order 7", True),
+        ("the server returned 404", "the server returned 503", False),
         ("order 7 is late", "order 1234 is late", True),
         ("no job 3f2a9c1e-77", "no job ab12cd34-01", True),
         ("KeyError: 'a'", "ValueError: 'a'", False),

@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from duto.blobs import MissingBlob, names_in
-from duto.brokers.interface import Queue
+from duto.brokers.interface import Queue, Store
 from duto.brokers.waiting import wait_for_change
 from duto.codecs import BodyError, decode
+from duto.control.events import removal_entries
 from duto.control.locator import Location, Locator
 from duto.errors import DutoError, LeaseLost
 from duto.model.envelope import Envelope, new_id
@@ -72,7 +73,10 @@ class Receiver:
 
     def remove(self, deliveries: list[Delivery]) -> None:
         if deliveries:
-            self._exchange(settled={self._location.pipe: Settlement(done=deliveries)})
+            pipe, ids = self._location.pipe, [delivery.envelope.id for delivery in deliveries]
+            is_store = isinstance(self._broker, Store)
+            entries = removal_entries("received", pipe, ids) if is_store else []
+            self._exchange(settled={pipe: Settlement(done=deliveries)}, entries=entries)
             if blob_store := self._location.blob_store:
                 blob_store.delete(names_in(deliveries))
 

@@ -19,6 +19,7 @@ _MODULE_OF = {
     **{
         name: name for name in ("run", "map", "send", "receive", "job", "status", "explain", "runs")
     },
+    **dict.fromkeys(("runners", "keys"), "inventory"),
     "try": "trying",
     **dict.fromkeys(("scale", "pause", "resume"), "control"),
     **dict.fromkeys(("tick", "reset"), "sources"),

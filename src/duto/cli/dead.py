@@ -1,6 +1,7 @@
 """`duto dead`."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated
@@ -12,6 +13,7 @@ from duto.cli.bodies import json_line, shown
 from duto.cli.options import AsJson, Ids, PipeName, Url, connect
 from duto.cli.terminal import emit, say
 from duto.control import actions
+from duto.control.dead import Choice, Found, chosen_ids, each_letter, is_part
 from duto.control.locator import Location, Locator
 from duto.errors import UsageError
 from duto.model.checks import check_pipe_name
@@ -22,6 +24,10 @@ from duto.model.text import counted, one_line, printable
 dead = typer.Typer(help="List, retry or delete dead letters.", rich_markup_mode=None)
 
 All = Annotated[bool, typer.Option("--all", help="Every dead letter of the pipe.")]
+Match = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="Only those with this in their body or error, in any case."),
+]
 
 
 @dead.command("list")
@@ -29,33 +35,89 @@ def list_dead(
     pipe: PipeName,
     ids: Ids = None,
     everything: All = False,
+    match: Match = None,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
     """Show dead letters. Those named by ID come with their tracebacks."""
-    locator = connect(url)
-    count = 0
-    for location in locator.with_batches(_pipe_named(locator, pipe)):
-        with location.connections.borrow(location.url) as broker:
-            for letter in broker.dead_letters(location.pipe):
-                if everything or not ids or letter.envelope.id in ids:
-                    count += 1
-                    _show(letter, location, as_json=as_json, with_traceback=bool(ids))
-    _check_all_found(pipe, ids, count)
-    if not count and not as_json:
-        say(f"{pipe!r} has no dead letters.")
+    locator, choice = connect(url), _choice(match)
+    named = listed = 0
+    for found in _named(locator, _pipe_named(locator, pipe), None if everything else ids or None):
+        named += 1
+        if choice.has(found):
+            listed += 1
+            _show(found.letter, found.location, as_json=as_json, with_traceback=bool(ids))
+    _check_all_found(pipe, ids, named)
+    if not listed and not as_json:
+        say(f"{pipe!r} has no dead letters{' that match' if named else ''}.")
 
 
 @dead.command()
-def retry(pipe: PipeName, ids: Ids = None, everything: All = False, url: Url = None) -> None:
+def retry(
+    pipe: PipeName,
+    ids: Ids = None,
+    everything: All = False,
+    match: Match = None,
+    url: Url = None,
+) -> None:
     """Put dead letters back where they failed, with fresh attempts."""
-    _act("Retrying", actions.retry_dead, pipe, ids, everything, url)
+    locator, name, chosen = _choose(pipe, ids, everything, match, url)
+    _report("Retrying", actions.retry_dead(locator, name, chosen), pipe, ids)
 
 
 @dead.command()
-def delete(pipe: PipeName, ids: Ids = None, everything: All = False, url: Url = None) -> None:
+def delete(
+    pipe: PipeName,
+    ids: Ids = None,
+    everything: All = False,
+    match: Match = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask about parts of joins.")] = False,
+    url: Url = None,
+) -> None:
     """Remove dead letters for good."""
-    _act("Deleted", actions.delete_dead, pipe, ids, everything, url)
+    locator, name, chosen = _choose(pipe, ids, everything, match, url)
+    if locator.catalog().topology.joins:
+        _warn_of_parts(sum(is_part(f.letter.envelope) for f in _named(locator, name, chosen)), yes)
+    _report("Deleted", actions.delete_dead(locator, name, chosen), pipe, ids)
+
+
+def _choice(match: str | None) -> Choice:
+    if match == "":
+        raise UsageError("--match needs some text. For every dead letter, give --all instead.")
+    return Choice(match or "")
+
+
+def _named(locator: Locator, pipe: str, ids: actions.Ids) -> Iterator[Found]:
+    wanted = set(ids or ())
+    letters = each_letter(locator, pipe)
+    return (found for found in letters if ids is None or found.letter.envelope.id in wanted)
+
+
+def _choose(
+    pipe: str, ids: Sequence[str] | None, everything: bool, match: str | None, url: str | None
+) -> tuple[Locator, str, actions.Ids]:
+    if bool(ids) == (everything or match is not None):
+        raise UsageError(
+            f"Give either ids or --all, or --match TEXT. `duto dead list {pipe}` shows the ids."
+        )
+    locator = connect(url)
+    name = _pipe_named(locator, pipe)
+    return (
+        locator,
+        name,
+        ids or None if match is None else chosen_ids(locator, name, _choice(match)),
+    )
+
+
+def _warn_of_parts(count: int, yes: bool) -> None:
+    if not count:
+        return
+    say(
+        f"Warning: this deletes {counted(count, 'part')} of a join. The other parts of the same "
+        "split are then discarded, and the join is never called for it."
+    )
+    if not yes and sys.stdin.isatty() and sys.stderr.isatty():
+        typer.confirm("Delete anyway?", abort=True, err=True)
 
 
 def _pipe_named(locator: Locator, name: str) -> str:
@@ -74,18 +136,7 @@ def _show(letter: DeadLetter, location: Location, *, as_json: bool, with_traceba
         emit(_as_text(letter, location.options.format, with_traceback=with_traceback))
 
 
-def _act(
-    verb: str,
-    action: Callable[[Locator, str, actions.Ids], int],
-    pipe: str,
-    ids: Sequence[str] | None,
-    everything: bool,
-    url: str | None,
-) -> None:
-    if bool(ids) == everything:
-        raise UsageError(f"Give either ids or --all. `duto dead list {pipe}` shows the ids.")
-    locator = connect(url)
-    count = action(locator, _pipe_named(locator, pipe), ids or None)
+def _report(verb: str, count: int, pipe: str, ids: Sequence[str] | None) -> None:
     if count or not ids:
         say(f"{verb} {counted(count, 'dead letter')}.")
     _check_all_found(pipe, ids, count)

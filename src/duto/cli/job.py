@@ -9,8 +9,9 @@ from typer import Argument, Exit, Option
 from duto.api.job import Job
 from duto.cli.bodies import Shown, shown
 from duto.cli.options import HAS_DEAD_LETTERS, AsJson, Url, connect
-from duto.cli.terminal import emit, say
+from duto.cli.terminal import emit, say, table
 from duto.control import jobs
+from duto.control.inventory import find_jobs
 from duto.control.locator import Locator
 from duto.errors import UsageError
 from duto.model.envelope import BYTES
@@ -21,7 +22,7 @@ RESULTS_SHOWN = 20
 
 
 def job(
-    id: Annotated[str, Argument(metavar="ID")],
+    id: Annotated[str | None, Argument(metavar="[ID]")] = None,
     wait: Annotated[
         bool, Option("--wait", help="Wait for its end. Exits 3 if it gave no result.")
     ] = False,
@@ -29,10 +30,15 @@ def job(
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
-    """Show a job's status and its results."""
+    """Show a job's status and its results. With no ID, list the jobs that can be found."""
     if wait and cancel:
         raise UsageError("Give --wait or --cancel, not both.")
     locator = connect(url)
+    if id is None:
+        if wait or cancel:
+            raise UsageError("Give the job's ID. `duto job` alone lists them.")
+        _list(locator, as_json=as_json)
+        return
     store = jobs.find(locator, id)
     if cancel and not Job(id, store).cancel():
         say("It had already ended.")
@@ -45,6 +51,20 @@ def job(
         emit("\n".join(_lines(record, results)))
     if wait and record.state != "done":
         raise Exit(HAS_DEAD_LETTERS)
+
+
+def _list(locator: Locator, *, as_json: bool) -> None:
+    *_, found = find_jobs(locator)
+    if as_json:
+        for one in found.jobs:
+            emit(msgspec.json.encode(one))
+    elif found.jobs:
+        rows = [[one.id, one.state, f"{one.pending:,}"] for one in found.jobs]
+        emit("\n".join(table([["job", "state", "pending"], *rows], left=2)))
+    say(
+        f"Found {counted(len(found.jobs), 'job')} by recent hops and the first messages of each "
+        "pipe. There may be others."
+    )
 
 
 def _results(locator: Locator, record: JobRecord) -> list[Shown]:

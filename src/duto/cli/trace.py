@@ -14,15 +14,6 @@ from duto.control.trace import Hop, Trace, read_trace
 from duto.model.text import duration, one_line
 
 MAX_INDENT = 20
-_STATES = {
-    "ready": "waits in",
-    "pending": "is on its way through",
-    "parked": "waits for its join in",
-    "dead": "is a dead letter in",
-    "gone": "was taken out of",
-    "reply": "is a reply of its job, from",
-    "unknown": "has an unknown fate after",
-}
 
 
 def trace(
@@ -49,7 +40,11 @@ def _lines(found: Trace) -> Iterator[str]:
             yield f"{line}  {remark}".rstrip()
     yield ""
     for descendant in found.now:
-        yield f"{one_line(descendant.id)} {_STATES[descendant.state]} {descendant.pipe!r}."
+        yield f"{one_line(descendant.id)} {descendant.words} {descendant.pipe!r}."
+    for edit in found.edits:
+        at = f"{datetime.fromtimestamp(edit.at):%F %T}"
+        yield f"{one_line(edit.id)} had this body when a correction was given at {at}:"
+        yield f"  {one_line(edit.original)}"
     if found.is_partial:
         yield "Some of its hops are not on record, so what else came of it is unknown."
     elif not found.now:

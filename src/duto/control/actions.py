@@ -5,7 +5,7 @@ from functools import partial
 from operator import methodcaller
 
 from duto.brokers.interface import Queue
-from duto.control import sources
+from duto.control import events, sources
 from duto.control.catalog import Catalog, prompt
 from duto.control.holds import change_hold, probe_now
 from duto.control.locator import Locator
@@ -25,19 +25,23 @@ def retry_dead(locator: Locator, pipe: str, ids: Ids) -> int:
 
 
 def delete_dead(locator: Locator, pipe: str, ids: Ids) -> int:
-    return _sweep(locator, pipe, ids, "delete_dead")
+    return _sweep(locator, pipe, ids, "delete_dead", "deleted")
 
 
 def purge(locator: Locator, pipe: str, ids: Ids) -> int:
-    return _sweep(locator, pipe, ids, "purge")
+    return _sweep(locator, pipe, ids, "purge", "purged")
 
 
-def _sweep(locator: Locator, pipe: str, ids: Ids, method: str) -> int:
-    return sum(
-        location.call_and_sweep(methodcaller(method, location.pipe, ids))
-        for location in locator.with_batches(pipe)
-        if ids is None or ids
-    )
+def _sweep(
+    locator: Locator, pipe: str, ids: Ids, method: str, how: events.How | None = None
+) -> int:
+    total = 0
+    for location in locator.with_batches(pipe) if ids is None or ids else ():
+        total += (count := location.call_and_sweep(methodcaller(method, location.pipe, ids)))
+        # A broker gives only a count, so unless that is of them all, which ones went is unknown.
+        if how and count and (ids is None or count == len(set(ids))):
+            location.call(partial(events.record, events.removal_entries(how, location.pipe, ids)))
+    return total
 
 
 def request_tick(locator: Locator, name: str) -> str:

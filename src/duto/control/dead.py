@@ -1,43 +1,46 @@
-"""A pipe's dead letters, grouped by error."""
+"""Finding a pipe's dead letters, and opening one."""
 
-import re
-import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+import math
+from collections.abc import Generator
+from contextlib import closing, suppress
+from typing import Literal, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
-from duto.blobs import with_body
-from duto.brokers.interface import Queue
-from duto.codecs import decode
-from duto.control.locator import Location
+from duto.blobs import MissingBlob
+from duto.codecs import has_notes
+from duto.control.body_text import body_text
+from duto.control.error_kinds import kind_of
+from duto.control.locator import Location, Locator
 from duto.errors import DutoError, UsageError
+from duto.model.batches import BATCH, is_shared
+from duto.model.envelope import Envelope
+from duto.model.jobs import is_job
 from duto.model.records import DeadLetter
-from duto.model.text import counted, one_line, printable
+from duto.model.sources import PIPE_PREFIX
+from duto.model.text import printable
 
-LETTERS_GROUPED = 5000
-GROUPING_SECONDS = 0.3
-GROUPS_LISTED = 50
-LETTERS_LISTED = 20
 BODY_CHARACTERS = 20_000
-BINARY_BYTES = 256
-
-# Quoted values, and words with a digit. A number of three digits may be a status code, and stays
-# where it follows a word that says so.
-_PARTICULARS = re.compile(
-    r"""(?i)((?:http|status|error|errno|code) \d{1,3}\b)"""
-    r"""|(?<!\w)(?:'[^']*'|"[^"]*"|\d[\w.-]*|[a-f]+\d[\da-f-]{5,}\b)"""
-)
 
 
-class Listed(Struct):
-    id: str
-    trace: str
-    error: str
-    attempts: int
-    died_at: float
+class Found(NamedTuple):
+    location: Location
+    letter: DeadLetter
+
+
+class Choice(NamedTuple):
+    """Some of a pipe's dead letters. With no field given, all."""
+
+    match: str = ""
+    kind: str | None = None
+    died_by: float = math.inf
+
+    def has(self, found: Found) -> bool:
+        return (
+            found.letter.died_at <= self.died_by
+            and (self.kind is None or self.kind == kind_of(found.letter.error))
+            and (not self.match or _matches(found, self.match))
+        )
 
 
 class Opened(Struct):
@@ -47,92 +50,92 @@ class Opened(Struct):
     headers: dict[str, str]
     error: str
     traceback: str
+    is_cut: bool
+    edited_as: Literal["text", "json"] | None
+    """`None` if `body` cannot stand for the body, to correct it."""
 
 
-class ErrorGroup(Struct):
-    kind: str
-    """What its errors have in common."""
-    title: str
-    count: int
-    letters: list[Listed]
-
-
-class DeadSummary(Struct):
-    total: int
-    groups: list[ErrorGroup]
-    """Largest first. They count only the letters that there was time to read."""
-
-
-def kind_of(error: str) -> str:
-    return _PARTICULARS.sub(lambda found: found[1] or "…", one_line(error))
-
-
-def _letters(broker: Queue, pipes: Sequence[str]) -> Iterator[DeadLetter]:
+def each_letter(locator: Locator, pipe: str) -> Generator[Found]:
     """Of a pipe, and of its batches if it is collected."""
-    return chain.from_iterable(map(broker.dead_letters, pipes))
+    for location in locator.with_batches(pipe):
+        with location.connections.borrow(location.url) as broker:
+            for letter in broker.dead_letters(location.pipe):
+                yield Found(location, letter)
 
 
-def summarise(broker: Queue, pipes: Sequence[str], total: int) -> DeadSummary:
-    """The caller gives the `total`, since to count again would count the waiting messages too."""
-    by_kind: dict[str, list[Listed]] = defaultdict(list)
-    deadline = None
-    for letter in islice(_letters(broker, pipes), LETTERS_GROUPED):
-        envelope, error = letter.envelope, one_line(letter.error)
-        by_kind[kind_of(letter.error)].append(
-            Listed(envelope.id, envelope.trace, error, letter.attempts, letter.died_at)
-        )
-        deadline = deadline or time.monotonic() + GROUPING_SECONDS
-        if time.monotonic() > deadline:
-            break
-    groups = [
-        ErrorGroup(
-            kind,
-            letters[0].error if len({letter.error for letter in letters}) == 1 else kind,
-            len(letters),
-            letters[:LETTERS_LISTED],
-        )
-        for kind, letters in sorted(by_kind.items(), key=lambda pair: -len(pair[1]))
-    ]
-    return DeadSummary(total, groups[:GROUPS_LISTED])
+def chosen_ids(locator: Locator, pipe: str, choice: Choice) -> list[str]:
+    return [found.letter.envelope.id for found in each_letter(locator, pipe) if choice.has(found)]
 
 
-def ids_of_kind(broker: Queue, pipes: Sequence[str], kind: str) -> list[str]:
-    return [dead.envelope.id for dead in _letters(broker, pipes) if kind_of(dead.error) == kind]
+def find_letter(locator: Locator, pipe: str, id: str) -> Found:
+    with closing(each_letter(locator, pipe)) as letters:
+        if found := next((one for one in letters if one.letter.envelope.id == id), None):
+            return found
+    raise no_such_letter(pipe, id)
 
 
-def open_letter(location: Location, pipes: Sequence[str], id: str) -> Opened:
-    def find(broker: Queue) -> DeadLetter | None:
-        return next((d for d in _letters(broker, pipes) if d.envelope.id == id), None)
+def no_such_letter(pipe: str, id: str) -> UsageError:
+    return UsageError(
+        f"{pipe!r} has no dead letter {id!r:.100}. It may have been retried or deleted since. "
+        f"See `duto dead list {pipe}`."
+    )
 
-    if (letter := location.call(find)) is None:
-        raise UsageError(
-            f"{location.pipe!r} has no dead letter {id!r:.100}. It may have been retried since."
-        )
+
+def is_part(envelope: Envelope) -> bool:
+    """Whether to delete it would discard the other parts of a join."""
+    groups = envelope.groups or ()
+    return envelope.original is not None or any(
+        not is_job(member.group) and not is_shared(member) for member in groups
+    )
+
+
+def why_not_editable(found: Found) -> str | None:
+    if found.letter.envelope.content_type == BATCH:
+        return "It is a batch, whose members are fixed."
+    if found.location.pipe.startswith(PIPE_PREFIX):
+        return "It is a source's tick, which has no body of yours."
+    return None
+
+
+def open_letter(found: Found) -> Opened:
+    location, letter = found
     envelope = letter.envelope
     try:
-        body = with_body(envelope, location.blob_store).body
-        text = _as_text(decode(body, envelope.content_type, location.options.format, envelope.hint))
+        body = body_text(location.with_body(envelope), location.options.format)
+        text, kind = body.spaced(2), body.kind
     except DutoError as error:
-        text = str(error)
-    if len(text) > BODY_CHARACTERS:
-        text = f"{text[:BODY_CHARACTERS]}\n… `duto dead list --json` gives the whole body."
+        text, kind = str(error), "other"
+    shown = printable(text[:BODY_CHARACTERS])
     return Opened(
-        printable(text),
+        shown,
         envelope.content_type,
         envelope.key,
         envelope.headers or {},
         printable(letter.error),
         printable(letter.traceback),
+        is_cut=len(text) > BODY_CHARACTERS,
+        edited_as=None if kind == "other" or shown != text or why_not_editable(found) else kind,
     )
 
 
-def _as_text(value: object) -> str:
-    if isinstance(value, bytes):
-        rest = "…" if len(value) > BINARY_BYTES else ""
-        return f"{counted(len(value), 'byte')}: {value[:BINARY_BYTES]!r}{rest}"
-    if isinstance(value, str):
-        return value
-    try:
-        return msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
-    except TypeError:  # MessagePack has keys and values that JSON lacks.
-        return repr(value)
+def whole_body(found: Found) -> bytes:
+    envelope = found.location.with_body(found.letter.envelope)
+    # Duto's notes may hold what the body's own library hides, such as a secret.
+    if envelope.content_type == BATCH or has_notes(envelope.hint):
+        return body_text(envelope, found.location.options.format).text.encode()
+    return envelope.body
+
+
+def _matches(found: Found, text: str) -> bool:
+    location, letter = found
+    envelope, needle = letter.envelope, text.casefold()
+    # Only whole ids, since a few digits are in many of them by chance.
+    if text in (envelope.id, envelope.trace, envelope.key) or needle in letter.error.casefold():
+        return True
+    if envelope.blob is not None:
+        with suppress(MissingBlob):
+            envelope = location.with_body(envelope)
+    body = body_text(envelope, location.options.format)
+    if body.kind == "other":
+        return text.encode(errors="surrogateescape") in envelope.body
+    return needle in body.text.casefold() or (" " in text and needle in body.spaced(0).casefold())

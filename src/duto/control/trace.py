@@ -1,23 +1,22 @@
 """Every hop that came of one message, and where its descendants are now."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Generator, Iterator
 
 import msgspec
 from msgspec import Struct
 
 from duto.brokers.interface import Queue, Store
+from duto.control import events
 from duto.control.catalog import Catalog
+from duto.control.whereabouts import Descendant, contents, look_for, mark_discarded, mark_removed
 from duto.errors import UsageError
 from duto.model import history
 from duto.model.batches import PIPE_SUFFIX
-from duto.model.envelope import Envelope, derived_id, qualified_id, trace_of
+from duto.model.envelope import derived_id, qualified_id, trace_of
 from duto.model.history import Ending, Step, StepBatch
 from duto.model.jobs import group_of
-
-MESSAGES_SEARCHED = 20_000
-"""In each pipe, and again among its dead letters."""
 
 BATCHES_FOLLOWED = 20
 
@@ -40,18 +39,6 @@ class Hop(Struct, kw_only=True):
     """The id of the batch that this hop sealed the message into."""
 
 
-class Descendant(Struct):
-    """A message that no hop has consumed."""
-
-    id: str
-    parent: str | None
-    pipe: str
-    state: str
-    """`ready`, `dead`, `parked` for its join, its job's `reply`, `gone` (received, purged or
-    expired with its job), `pending` (delayed, in flight, on another broker, or too far back to
-    see), or `unknown`: its hop may be off record, or it may be a reply of an unfinished job."""
-
-
 class Trace(Struct):
     trace: str
     hops: list[Hop]
@@ -59,10 +46,18 @@ class Trace(Struct):
     now: list[Descendant]
     is_partial: bool = False
     """Some hop is not on record, so there may be other descendants."""
+    edits: list[events.Edit] = []
+    """The bodies that its dead letters had before they were corrected."""
 
 
 def read_trace(broker: Queue, wanted: str) -> Trace:
     """`wanted` is the id of any message of the tree, or a `dedupe` key."""
+    *_, whole = follow_trace(broker, wanted)
+    return whole
+
+
+def follow_trace(broker: Queue, wanted: str) -> Generator[Trace]:
+    """Gives its hops at once, and then the whole, since deep pipes are slow to search."""
     if not isinstance(broker, Store):
         raise UsageError(
             f"{broker.title} keeps no history, so a trace needs a store: SQLite, PostgreSQL or "
@@ -70,13 +65,19 @@ def read_trace(broker: Queue, wanted: str) -> Trace:
         )
     if not isinstance(wanted, str) or not wanted or not wanted.isprintable():
         raise UsageError(f"A trace takes a message's id or dedupe key, not {wanted!r:.100}.")
-    trace = trace_of(wanted)
-    tried = list(_tries(broker, trace))
-    if not tried and (keyed := _newest_with_key(broker, wanted)):
-        trace = trace_of(keyed)
-        tried = list(_tries(broker, trace))
+    trace, tried = _recorded(broker, wanted)
     if not tried:
-        return _before_any_hop(broker, wanted)
+        yield Trace(trace, [], [])
+        if found := _before_any_hop(broker, wanted):
+            yield found
+            return
+        trace, tried = _recorded(broker, wanted)  # It may have had a hop during the search.
+    if not tried:
+        raise UsageError(
+            f"No hop is on record for {wanted!r:.100}, and no such message was found in a pipe. "
+            "Check the id. If it is right, the message has left, and its history was lost, has "
+            "expired or has made way for newer."
+        )
     _follow_batches(broker, trace, tried)
     tried.reverse()  # Into the order of their commits, which settles ties.
     tried.sort(key=lambda pair: pair[0].started_at)
@@ -101,9 +102,23 @@ def read_trace(broker: Queue, wanted: str) -> Trace:
     # A batch of several traces' messages begins a trace of its own.
     roots = [hop for hop in hops if hop.id != trace and hop.parent not in ids]
     is_partial = any(trace in ids or not hop.pipe.endswith(PIPE_SUFFIX) for hop in roots)
+    edits = events.edits(broker, trace)
+    yield Trace(trace, hops, [], is_partial, edits)
     now = _descendants(broker, list(last_tries.values()), given, is_partial)
     _mark_replies(broker, trace, now)
-    return Trace(trace, hops, now, is_partial)
+    if any(descendant.state == "gone" for descendant in now):
+        parked = [descendant for descendant in now if descendant.state == "parked"]
+        mark_discarded(broker, trace, _by_pipe(parked))
+    yield Trace(trace, hops, now, is_partial, edits)
+
+
+def _recorded(store: Store, wanted: str) -> tuple[str, list[tuple[Hop, Step]]]:
+    trace = trace_of(wanted)
+    tried = list(_tries(store, trace))
+    if not tried and (keyed := _newest_with_key(store, wanted)):
+        trace = trace_of(keyed)
+        tried = list(_tries(store, trace))
+    return trace, tried
 
 
 def _follow_batches(store: Store, trace: str, tried: list[tuple[Hop, Step]]) -> None:
@@ -153,23 +168,26 @@ def _tries(store: Store, trace: str) -> Iterator[tuple[Hop, Step]]:
                 yield hop, step
 
 
-def _visible(store: Store, pipe: str) -> Iterator[tuple[Envelope, str]]:
-    for letter in islice(store.dead_letters(pipe), MESSAGES_SEARCHED):
-        yield letter.envelope, "dead"
-    for envelope in islice(store.peek(pipe), MESSAGES_SEARCHED):
-        yield envelope, "ready"
-
-
-def _before_any_hop(store: Store, wanted: str) -> Trace:
+def _before_any_hop(store: Store, wanted: str) -> Trace | None:
+    trace = trace_of(wanted)
     for pipe in store.pipes():
-        for envelope, state in _visible(store, pipe):
+        for envelope, seen in contents(store, pipe):
             if wanted in (envelope.id, envelope.trace, envelope.dedupe):
-                now = [Descendant(envelope.id, None, pipe, state)]
-                return Trace(envelope.trace, [], now, is_partial=envelope.id != envelope.trace)
-    raise UsageError(
-        f"No hop is on record for {wanted!r:.100}. Check the id; or the message is delayed, far "
-        "back in its pipe or in its first call, or its history was lost or has made way for newer."
-    )
+                (found := Descendant(envelope.id, None, pipe, "pending")).mark(seen)
+                is_partial, edits = envelope.id != envelope.trace, events.edits(store, found.id)
+                return Trace(envelope.trace, [], [found], is_partial, edits)
+    for removal in events.removals(store, [trace]):
+        if wanted in (removal.ids or ()):
+            found = Descendant(wanted, None, removal.pipe, "gone", removal.how)
+            return Trace(trace, [], [found], is_partial=wanted != trace)
+    return None
+
+
+def _by_pipe(descendants: list[Descendant]) -> dict[str, list[Descendant]]:
+    found = defaultdict(list)
+    for descendant in descendants:
+        found[descendant.pipe].append(descendant)
+    return found
 
 
 def _descendants(
@@ -191,20 +209,17 @@ def _descendants(
             loose.append(Descendant(id, parent, pipe, "pending"))
         elif not any((pipe, ancestor) in joined for ancestor in _lineage(parent, latest)):
             loose.append(Descendant(id, parent, pipe, "parked"))
-    sought: dict[str, dict[str, Descendant]] = defaultdict(dict)
     elsewhere = {pipe for pipe, options in catalog.pipes.items() if options.url}
-    for descendant in loose:
-        if descendant.state == "pending" and descendant.pipe not in elsewhere:
-            sought[descendant.pipe][descendant.id] = descendant
-    for pipe, missing in sought.items():
-        _look_for(store, pipe, missing, latest)
+    sought = [d for d in loose if d.state == "pending" and d.pipe not in elsewhere]
+    for pipe, descendants in _by_pipe(sought).items():
+        _look_for(store, pipe, descendants, latest)
     gaps = _gaps(store)
     for descendant in loose:
         last_seen = latest.get(descendant.id) or latest[str(descendant.parent)]
         may_be_off_record = gaps.get(descendant.pipe, 0.0) >= last_seen.started_at or (
             is_partial and (descendant.pipe in elsewhere or descendant.state == "parked")
         )
-        if may_be_off_record and descendant.state not in ("ready", "dead"):
+        if may_be_off_record and not (descendant.state in ("ready", "dead") or descendant.detail):
             descendant.state = "unknown"
     return loose
 
@@ -216,9 +231,10 @@ def _mark_replies(store: Store, trace: str, descendants: list[Descendant]) -> No
     replies, readers = {reply.id for reply in job.replies}, Catalog(store).topology.readers
     for descendant in descendants:
         if descendant.id in replies:
-            descendant.state = "reply"
+            descendant.state, descendant.detail = "reply", None
         elif job.state in ("running", "failed") and descendant.pipe not in readers:
             # A store shows a job's replies only once it is done.
+            descendant.detail = None
             descendant.state = "ready" if descendant.state == "ready" else "unknown"
 
 
@@ -237,19 +253,14 @@ def _lineage(id: str | None, latest: dict[str, Hop]) -> Iterator[str]:
         id = latest[id].parent
 
 
-def _look_for(
-    store: Store, pipe: str, missing: dict[str, Descendant], latest: dict[str, Hop]
-) -> None:
-    depth = store.depths([pipe])[pipe]
-    seen = 0
-    for envelope, state in _visible(store, pipe):
-        seen += 1
-        if found := missing.pop(envelope.id, None):
-            found.state = state
-            if not missing:
-                return
+def _look_for(store: Store, pipe: str, sought: list[Descendant], latest: dict[str, Hop]) -> None:
+    missing = {descendant.id: descendant for descendant in sought}
+    is_sure = look_for(store, pipe, missing)
+    removals = list(events.removals(store, list(set(map(trace_of, missing))))) if missing else []
     for id, descendant in missing.items():
-        if seen == depth.load + depth.dead:
-            descendant.state = "gone"
-        elif id in latest and latest[id].outcome is Ending.DEAD and depth.dead > MESSAGES_SEARCHED:
-            descendant.state = "dead"
+        descendant.state = "gone" if is_sure else "pending"
+        last = latest.get(id) or latest[str(descendant.parent)]
+        was_dead = last.id == id and last.outcome is Ending.DEAD
+        # In a pipe that is moving, only a removal that names it is proof.
+        since = last.started_at if is_sure or was_dead else math.inf
+        mark_removed(descendant, removals, since, was_dead=was_dead)

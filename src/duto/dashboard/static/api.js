@@ -1,46 +1,43 @@
 // Asking the server. A failure is an Error whose message can be shown.
 
-const TOAST_MS = 6000;
-let toastTimer;
+const READ_MS = 15_000;
 
-export const get = (name, query = {}) => request(`api/${name}?${new URLSearchParams(query)}`);
+export const address = (name, query = {}) => `api/${name}?${new URLSearchParams(query)}`;
+
+export const get = (name, query) =>
+  request(address(name, query), { signal: AbortSignal.timeout(READ_MS) });
 
 export const post = (name, body) =>
-  request(`api/${name}`, {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify(body),
-  });
-
-/** Make a change, say how it went, and have the page read everything again. */
-export async function act(name, body, describe) {
-  toast("Working…");
-  try {
-    toast(describe(await post(name, body)));
-  } catch (error) {
-    toast(error.message);
-  }
-  toastTimer = setTimeout(toast, TOAST_MS, "");
-  dispatchEvent(new Event("changed"));
-}
+  request(`api/${name}`, { method: "POST", body: JSON.stringify(body) });
 
 /** Have the page drawn again from what it already knows. */
 export const redraw = () => dispatchEvent(new Event("redraw"));
 
+/** Have the page read everything again. */
+export const reload = () => dispatchEvent(new Event("reload"));
+
 /** The address of a view. */
 export const link = (...parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
 
-function toast(text) {
-  clearTimeout(toastTimer);
-  document.getElementById("toast").textContent = text;
-}
+/** The answer, or the server's refusal as `problem`. Any other failure makes the page stale. */
+export const orProblem = (asked) =>
+  asked.catch((error) => {
+    if (error.status !== 400) throw error;
+    return { problem: error.message };
+  });
 
 async function request(path, options) {
   // Not from the document's address, as fetch refuses one that holds a password.
   const url = new URL(path, location.origin + location.pathname);
-  const response = await fetch(url, options).catch(() => {
+  const headers = { "Content-Type": "application/json", "X-Duto": "1" };
+  const silence = () => {
     throw new Error("The dashboard's server does not answer. Is it still running?");
-  });
-  if (!response.ok) throw new Error(await response.text());
-  return response.json();
+  };
+  const response = await fetch(url, { ...options, headers }).catch(silence);
+  const { ok, status } = response;
+  if (!response.headers.has("X-Duto")) {
+    throw new Error(`The dashboard's server does not answer. A proxy gave HTTP ${status} instead.`);
+  }
+  if (!ok) throw Object.assign(new Error(await response.text().catch(silence)), { status });
+  return response.json().catch(silence);
 }

@@ -1,43 +1,37 @@
 // The dead letters of one pipe, grouped by error.
 
-import { act, get, link, redraw } from "./api.js";
-import { html, sentence } from "./dom.js";
-import { brief, count, counted, moment } from "./format.js";
+import { get, link, orProblem, redraw, reload } from "./api.js";
+import { settleButtons } from "./dead-actions.js";
+import { html } from "./dom.js";
+import { brief, count, counted } from "./format.js";
+import { letterList } from "./letter.js";
+import { empty, note, pager, searchForm } from "./parts.js";
 
 const LISTED_AT_FIRST = 3;
+const [GROUPS_A_PAGE, LETTERS_A_PAGE] = [50, 20];
 
-export function deadView(pipe) {
-  const opened = new Map();
-  const expanded = new Set();
-  let summary;
-  let isStale = true;
+export function deadView(pipe, match) {
+  // By kind, for the groups that have been expanded: where the page of their letters starts.
+  const starts = new Map();
+  let start = 0;
+  let summary, drawLetter;
+  let asked = 0;
 
   const withDead = ({ status }) => Object.entries(status.pipes).filter(([, { dead }]) => dead);
 
-  async function open(id) {
-    opened.set(id, await get("letter", { pipe, id }).catch((error) => error));
-    redraw();
+  /** Only once the count is known, and only for the letters that it counts. */
+  function buttons(suffix, chosen, shown, description) {
+    const bounds = { pipe, match, died_by: summary.died_by, most: shown.count };
+    const matching = match ? `\nMatching: ${match}` : "";
+    const isKnown = summary.is_complete && !summary.is_cut;
+    return isKnown && settleButtons(suffix, { ...chosen, ...bounds }, shown, matching + description);
   }
 
-  function buttons(suffix, which, chosen) {
-    const settle = (action, done) =>
-      act("dead", { action, pipe, ...chosen }, (r) => `${done} ${counted(r.count, "dead letter")}.`);
-    const remove = () => confirm(`Delete ${which}, for good?`) && settle("delete", "Deleted");
-    return html(
-      "div",
-      { class: "row actions" },
-      html("button", { onclick: () => settle("retry", "Retrying") }, `Retry${suffix}`),
-      html("button", { class: "danger", onclick: remove }, `Delete${suffix}`),
-    );
-  }
-
-  function group({ kind, title, count: size, letters }, hasTraces) {
-    const shown = expanded.has(kind) ? letters : letters.slice(0, LISTED_AT_FIRST);
-    const expand = () => expanded.add(kind) && redraw();
-    const rest =
-      shown.length < letters.length
-        ? html("button", { onclick: expand }, `Show ${letters.length - shown.length} more`)
-        : `${count(size - shown.length)} more are not listed.`;
+  function drawGroup(group, hasTraces) {
+    const { kind, title, count: size, letters } = group;
+    const shown = starts.has(kind) ? letters : letters.slice(0, LISTED_AT_FIRST);
+    const expand = () => starts.set(kind, 0) && redraw();
+    const go = (to) => starts.set(kind, to) && reload();
     return html(
       "section",
       { class: "card group", key: kind },
@@ -46,47 +40,48 @@ export function deadView(pipe) {
         { class: "row top" },
         html("span", { class: "badge bad" }, count(size)),
         html("h3", {}, title),
-        buttons(" group", `every dead letter of ${pipe} with an error like this:\n${kind}`, { kind }),
+        buttons(" group", { kind }, group, `\nWith an error like: ${kind}`),
       ),
-      shown.map((letter) => entry(letter, title, hasTraces)),
-      size > shown.length && html("p", { class: "note" }, rest),
+      html("div", {}, shown.map((letter) => drawLetter(letter, title, hasTraces))),
+      starts.has(kind)
+        ? pager("letters", group.start, LETTERS_A_PAGE, size, go)
+        : size > shown.length && html("p", { class: "note" }, html("button", { onclick: expand }, "Show more")),
     );
   }
 
-  function entry({ id, trace, error, attempts, died_at }, title, hasTraces) {
-    return html(
-      "details",
-      { key: `${id} ${died_at}`, ontoggle: (event) => event.target.open && open(id) },
-      html(
-        "summary",
-        {},
-        html("code", {}, id),
-        html("span", { class: "when" }, `${counted(attempts, "attempt")} · ${moment(died_at)}`),
-        error !== title && html("span", { class: "error" }, error),
-      ),
+  function listing(hasTraces) {
+    if (!summary || summary.problem) return note(summary?.problem ?? "Reading…");
+    if (summary.is_complete && !summary.count) {
+      return match
+        ? empty("No dead letter matches", "It may have been retried or deleted since.")
+        : empty(`No dead letters in ${pipe}`, REASON);
+    }
+    const go = (to) => {
+      start = to;
+      starts.clear();
+      reload();
+    };
+    return [
       html(
         "div",
-        { class: "letter" },
-        contents(opened.get(id)),
-        html(
-          "div",
-          { class: "row" },
-          buttons("", `the dead letter ${id}`, { ids: [id] }),
-          hasTraces && html("a", { href: link("trace", trace) }, "See its trace"),
-        ),
+        { class: "row top" },
+        note(remark(summary, match)),
+        buttons(match ? " matches" : " all", { all: true }, summary, ""),
       ),
-    );
+      html("div", { class: "stack" }, summary.groups.map((group) => drawGroup(group, hasTraces))),
+      pager("groups", summary.start, GROUPS_A_PAGE, summary.group_count, go),
+    ];
   }
 
   return {
-    forget: () => (isStale = true),
     async load(overview) {
       pipe ||= withDead(overview)[0]?.[0];
-      // Grouping reads thousands of letters, so it is repeated only when their number changes.
-      if (pipe && (isStale || summary.total !== (overview.status.pipes[pipe]?.dead ?? 0))) {
-        summary = await get("dead", { pipe });
-        isStale = false;
-      }
+      if (!pipe) return;
+      drawLetter ??= letterList(pipe, match);
+      const mine = ++asked;
+      const pages = JSON.stringify(Object.fromEntries([...starts].filter(([, at]) => at)));
+      const found = await orProblem(get("dead", { pipe, match, start, starts: pages }));
+      if (mine === asked) summary = found;
     },
     draw(overview) {
       const tabs = withDead(overview).map(([name, { dead }]) =>
@@ -97,51 +92,23 @@ export function deadView(pipe) {
           html("span", { class: "badge bad" }, brief(dead)),
         ),
       );
-      const groups = summary?.groups ?? [];
-      const isEmpty = !tabs.length || summary?.total === 0;
+      if (!tabs.length && !match && !summary?.count) return empty("No dead letters", REASON);
+      const search = (text) => (location.hash = link("dead", pipe, text));
       return [
-        tabs.length > 0 &&
-          html(
-            "div",
-            { class: "row top" },
-            html("nav", { "aria-label": "Pipes with dead letters" }, tabs),
-            groups.length > 0 && buttons(" all", `every dead letter of ${pipe}`, { all: true }),
-          ),
-        isEmpty && nothing(tabs.length ? `No dead letters in ${pipe}` : "No dead letters"),
-        !isEmpty && [remark(summary), groups.map((g) => group(g, Boolean(overview.explanation)))],
+        html("nav", { "aria-label": "Pipes with dead letters" }, tabs),
+        pipe && searchForm("Text in a body or an error", match, search, "Search"),
+        listing(Boolean(overview.explanation)),
       ];
     },
   };
 }
 
-const nothing = (title) =>
-  html(
-    "section",
-    { class: "card empty" },
-    html("h2", {}, title),
-    html("p", {}, "A message lands here when a filter rejects it or its attempts run out."),
-  );
+const REASON = "A message lands here when a filter rejects it or its attempts run out.";
 
-function remark(summary) {
-  if (!summary) return html("p", { class: "note" }, "Reading…");
-  const listed = summary.groups.reduce((sum, group) => sum + group.count, 0);
-  const text =
-    `These groups count ${count(listed)} of the ${count(summary.total)} dead letters, but their ` +
-    "buttons act on every one with that error. `duto dead list` shows them all.";
-  return listed < summary.total && html("p", { class: "note" }, sentence(text));
-}
-
-function contents(letter) {
-  if (!letter || letter instanceof Error) return html("p", {}, letter?.message ?? "Reading…");
-  const part = (title, text, kind) =>
-    text && [html("h4", {}, title), html("pre", { class: kind, tabindex: 0 }, text)];
-  const headers = Object.entries(letter.headers).map(([name, value]) => `${name}: ${value}`);
-  return html(
-    "div",
-    {},
-    part(`Body (${letter.content_type})`, letter.body || " "),
-    part("Key", letter.key),
-    part("Headers", headers.join("\n")),
-    part("Traceback", letter.traceback, "traceback") || part("Error", letter.error),
-  );
+function remark({ count: found, group_count, read, total, is_complete, is_cut }, match) {
+  const figures = `${counted(found, match ? "matching letter" : "dead letter")} in ${counted(group_count, "group")}`;
+  if (is_cut) return `These are the first ${figures}. Search to reach the rest, or use \`duto dead\`.`;
+  if (!is_complete) return `Still reading: ${count(read)} of ${count(total)} so far, with ${figures}.`;
+  const change = ` The pipe had ${count(read)} when they were read, and its latest count is ${count(total)}.`;
+  return `${figures}.${read === total ? "" : change}`;
 }

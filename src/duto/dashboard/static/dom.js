@@ -9,13 +9,27 @@ export const svg = (tag, ...rest) =>
 export function render(parent, ...children) {
   const wanted = nodes(children);
   wanted.forEach((node, index) => {
+    makeWay(parent, index, node, wanted);
     const present = parent.childNodes[index];
     if (!present) parent.append(node);
+    else if (present === node) return;
     else if (!isSameThing(present, node)) present.replaceWith(node);
     else if (node.nodeType === Node.ELEMENT_NODE) update(present, node);
     else if (present.textContent !== node.textContent) present.textContent = node.textContent;
   });
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+// When a list gains or loses an item, the other items stay the elements that they were.
+function makeWay(parent, index, node, wanted) {
+  const present = parent.childNodes[index];
+  if (present?.given?.key == null || isSameThing(present, node)) return;
+  const later = [...parent.childNodes].slice(index + 1);
+  if (wanted.slice(index + 1).some((other) => isSameThing(present, other))) present.before(node);
+  else if (node.given?.key != null && later.some((other) => isSameThing(other, node))) {
+    present.remove();
+    makeWay(parent, index, node, wanted);
+  }
 }
 
 /** A sentence of Duto's, with what it has in backticks as code. */

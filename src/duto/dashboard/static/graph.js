@@ -4,41 +4,82 @@ import { link } from "./api.js";
 import { html, svg } from "./dom.js";
 import { amount, brief, count, counted, percent } from "./format.js";
 import { layOut } from "./layout.js";
+import { byPipeline, isConstraint } from "./pipelines.js";
+
+const sizes = new Map();
 
 export function graph(overview, width, chosen, choose) {
   const { filters, pipes, elsewhere } = overview.status;
-  const readers = new Map(Object.entries(filters).map(([name, filter]) => [filter.pipe, name]));
-  const outputs = new Map(Object.values(filters).map((filter) => [filter.pipe, filter.to]));
-  for (const pipe of Object.keys({ ...pipes, ...elsewhere })) {
-    if (!outputs.has(pipe)) outputs.set(pipe, []);
+  const pipelines = [...byPipeline(overview)].map(([label, names]) => ({
+    label,
+    readers: new Map(names.map((name) => [filters[name].pipe, name])),
+    edges: names.flatMap((name) => edgesOf(overview, name)),
+  }));
+  for (const one of pipelines) one.pipes = new Set([...one.readers.keys(), ...one.edges.map(({ to }) => to)]);
+  const others = Object.keys({ ...pipes, ...elsewhere }).filter((pipe) => !pipelines.some((one) => one.pipes.has(pipe)));
+  if (others.length) {
+    pipelines.push({ label: "Pipes with no recorded filter", readers: new Map(), edges: [], pipes: others });
   }
-  const { places, edges, nodeWidth, height } = layOut(outputs, width);
-  const isChosen = ({ from, to }) => [from, to].includes(filters[chosen]?.pipe);
-  edges.sort((a, b) => isChosen(a) - isChosen(b));
+  const hasLabels = pipelines.length > 1 || pipelines[0]?.label !== "default";
+  return pipelines.map((one) =>
+    html(
+      "div",
+      { class: "pipeline", key: one.label },
+      hasLabels && html("h3", { class: "label" }, one.label),
+      html("div", { class: "scrolls" }, drawing(one, overview, width, chosen, choose)),
+    ),
+  );
+}
+
+function edgesOf({ status, fleet }, name) {
+  const { pipe: from, to } = status.filters[name];
+  const deadTo = fleet.filters[name]?.dead_to;
+  const copies = deadTo && !to.includes(deadTo) ? [{ from, to: deadTo, kind: "copies" }] : [];
+  return [...to.map((to) => ({ from, to, kind: "" })), ...copies];
+}
+
+function drawing({ pipes, readers, edges }, overview, room, chosen, choose) {
+  const node = (pipe, style) =>
+    html(
+      "div",
+      { key: pipe, class: "node", style },
+      pipeLabel(pipe, overview.status),
+      readers.has(pipe) && filterCard(readers.get(pipe), overview, chosen, choose),
+      deadLink(pipe, overview.status),
+    );
+  const nodes = [...pipes].map((name) => ({ name, ...sizeOf([name, readers.get(name)], () => node(name)) }));
+  const { boxes, edges: paths, width, height, scale } = layOut(nodes, edges, room);
+  const isChosen = ({ from, to }) => [from, to].includes(overview.status.filters[chosen]?.pipe);
   return html(
     "div",
-    { class: "graph", style: `height:${height}px` },
+    { class: "graph", style: `width:${width}px;height:${height}px;zoom:${scale}` },
     svg(
       "svg",
       { width, height, "aria-hidden": "true" },
-      edges.map((edge) => svg("path", { d: edge.path, class: isChosen(edge) && "chosen" })),
+      paths
+        .toSorted((a, b) => isChosen(a) - isChosen(b))
+        .map((edge) => svg("path", { d: edge.path, class: `${edge.kind} ${isChosen(edge) ? "chosen" : ""}` })),
     ),
-    [...places].map(([pipe, { x, y }]) =>
-      html(
-        "div",
-        { key: pipe, class: "node", style: `left:${x}px;top:${y}px;width:${nodeWidth}px` },
-        pipeLabel(pipe, overview.status),
-        readers.has(pipe) && filterCard(readers.get(pipe), overview, chosen, choose),
-        deadLink(pipe, overview.status),
-      ),
-    ),
+    [...boxes].map(([pipe, box]) => node(pipe, `left:${box.x}px;top:${box.y}px;width:${box.width}px`)),
   );
+}
+
+/** Measured once, so that no name is cut, and nothing moves as the figures change. */
+function sizeOf(names, make) {
+  const key = JSON.stringify(names);
+  if (!sizes.has(key)) {
+    const probe = document.body.appendChild(make());
+    sizes.set(key, { width: probe.offsetWidth + 1, height: probe.offsetHeight });
+    probe.remove();
+  }
+  return sizes.get(key);
 }
 
 function pipeLabel(name, { pipes, elsewhere }) {
   const label = (title, depth, kind = "") =>
     html("div", { class: `pipe ${kind}`, title }, html("span", {}, name), html("b", {}, depth));
   if (Object.hasOwn(elsewhere, name)) return label(`${name} is on ${elsewhere[name]}`, "remote");
+  if (!Object.hasOwn(pipes, name)) return label(name, "?");
   const { ready, delayed, in_flight, capacity } = pipes[name];
   const title = `${name}: ${count(ready)} ready, ${count(delayed)} delayed, ${count(in_flight)} in flight`;
   const depth = brief(ready + delayed);
@@ -52,14 +93,15 @@ function deadLink(name, { pipes }) {
   return dead > 0 && html("a", properties, `${brief(dead)} dead`);
 }
 
-function filterCard(name, { status, explanation }, chosen, choose) {
+function filterCard(name, overview, chosen, choose) {
+  const { status } = overview;
   const { recent, workers, paused, hold } = status.filters[name];
-  const isConstraint = name === explanation?.constraint;
-  const mark = paused ? "paused" : hold ? "held" : isConstraint && "constraint";
+  const isLimit = isConstraint(overview, name);
+  const mark = paused ? "paused" : hold ? "held" : isLimit && "constraint";
   return html(
     "button",
     {
-      class: `filter ${isConstraint ? "constraint" : ""}`,
+      class: `filter ${isLimit ? "constraint" : ""}`,
       title: recent ? `${name}: ${percent(recent.busy)} busy` : name,
       "aria-pressed": String(name === chosen),
       onclick: () => choose(name),
@@ -72,7 +114,8 @@ function filterCard(name, { status, explanation }, chosen, choose) {
         html("b", {}, `${amount(recent?.rate ?? 0)}/s`),
         html("span", {}, counted(workers, "worker")),
       ),
-    recent && html("span", { class: "meter" }, html("i", { style: `width:${percent(recent.busy)}` })),
+    status.runners != null &&
+      html("span", { class: "meter" }, html("i", { style: `width:${percent(recent?.busy ?? 0)}` })),
     mark && html("span", { class: `badge ${mark}` }, mark),
   );
 }

@@ -1,6 +1,6 @@
 // Filters that wait for something they depend on, in all runners.
 
-import { act } from "./api.js";
+import { act, actionButton } from "./actions.js";
 import { html } from "./dom.js";
 import { clock, moment, seconds } from "./format.js";
 
@@ -28,6 +28,6 @@ function notice(filter, { hold: { cause, error, since, until }, paused }) {
         paused ? "It is also paused, until you resume it." : `${next} ${clock(seconds(until))}.`,
       ),
     ),
-    !paused && html("button", { onclick }, label),
+    !paused && actionButton(label, onclick),
   );
 }

@@ -3,6 +3,8 @@
 import { link } from "./api.js";
 import { html } from "./dom.js";
 import { amount, count, duration, percent } from "./format.js";
+import { note, table } from "./parts.js";
+import { isConstraint } from "./pipelines.js";
 
 const recent = (field, format) => (filter) =>
   filter.recent?.[field] == null ? "–" : format(filter.recent[field]);
@@ -18,8 +20,9 @@ const FILTER_COLUMNS = {
   Blocked: recent("blocked", percent),
   Processed: (filter) => count(filter.processed),
   Dropped: (filter) => count(filter.dropped),
-  Failed: (filter) => count(filter.failed),
-  "Open groups": (filter) => (filter.open_groups ? count(filter.open_groups) : "–"),
+  "Failed attempts": (filter) => count(filter.failed),
+  "Open groups": ({ open_groups }, name) =>
+    open_groups ? html("a", { href: link("groups", name) }, count(open_groups)) : "–",
 };
 
 const PIPE_COLUMNS = {
@@ -30,32 +33,21 @@ const PIPE_COLUMNS = {
   Capacity: (pipe) => (pipe.capacity ? count(pipe.capacity) : "–"),
 };
 
-export function tables({ status }) {
+const TOTALS =
+  "Processed, Dropped and Failed attempts are totals since the store was made. One message may " +
+  "fail several attempts. Runs counts messages, with dates.";
+
+export function tables(overview) {
+  const { status } = overview;
+  const filters = Object.entries(status.filters);
+  const marked = (name) => isConstraint(overview, name);
+  const hasTotals = status.runners != null && filters.length > 0;
   return [
-    status.runners != null && table("Filter", FILTER_COLUMNS, status.filters, status.constraint),
-    table("Pipe", PIPE_COLUMNS, status.pipes),
+    hasTotals && table("Filter", FILTER_COLUMNS, filters, { marked }),
+    hasTotals && note(TOTALS),
+    table("Pipe", PIPE_COLUMNS, Object.entries(status.pipes)),
     Object.entries(status.elsewhere).map(([pipe, url]) =>
       html("p", { class: "note" }, `${pipe} is on ${url}, and is not counted here.`),
     ),
   ];
-}
-
-function table(noun, columns, entries, marked) {
-  const headings = [noun, ...Object.keys(columns)].map((text) => html("th", { scope: "col" }, text));
-  const rows = Object.entries(entries).map(([name, entry]) =>
-    html(
-      "tr",
-      { class: name === marked && "marked" },
-      html("th", { scope: "row" }, name),
-      Object.values(columns).map((cell) => html("td", {}, cell(entry, name))),
-    ),
-  );
-  return (
-    rows.length > 0 &&
-    html(
-      "section",
-      { class: "card scrolls", tabindex: 0, "aria-label": `${noun}s` },
-      html("table", {}, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, rows)),
-    )
-  );
 }

@@ -1,64 +1,49 @@
 // Every hop that came of one message, as a waterfall.
 
-import { get, link } from "./api.js";
-import { html, sentence } from "./dom.js";
-import { count, counted, duration, moment } from "./format.js";
+import { get, link, orProblem, redraw } from "./api.js";
+import { html } from "./dom.js";
+import { counted, duration, moment } from "./format.js";
+import { empty, needsStore, note, pager, searchForm } from "./parts.js";
 
 const HOPS_DRAWN = 500;
 const PLACES_LISTED = 20;
 const MOST_INDENT = 8;
-const STATES = {
-  ready: "waits in",
-  pending: "is on its way through",
-  parked: "waits for its join in",
-  dead: "is a dead letter in",
-  gone: "was taken out of",
-  reply: "is a reply of its job, from",
-  unknown: "has an unknown fate after",
-};
+const URGENCY = ["dead", "unknown", "pending", "ready", "gone"];
 
 export function traceView(id) {
-  let found, problem;
+  const starts = { hops: 0, places: 0 };
+  let found;
+  const turn = (list) => (to) => {
+    starts[list] = to;
+    redraw();
+  };
   return {
     async load({ explanation }) {
-      // A search reads the whole history, and a trace with nothing left in a pipe is final.
-      if (!id || !explanation || found?.now.every(({ state }) => state === "gone")) return;
-      try {
-        [found, problem] = [await get("trace", { id }), undefined];
-      } catch (error) {
-        problem = error.message;
-      }
+      if (id && explanation) found = await orProblem(get("trace", { id }));
     },
-    draw({ explanation, broker }) {
-      const say = (text) => html("p", { class: "card empty" }, sentence(text));
-      if (!explanation) {
-        return say(`${broker} keeps no history. A trace needs SQLite, PostgreSQL or Redis.`);
-      }
+    draw(overview) {
+      if (!overview.explanation) return needsStore(overview, "history");
       const hint = "Give the id that `duto send` printed, or that of any message that came of it.";
+      const search = (wanted) => (location.hash = link("trace", wanted));
       return [
-        search(id),
-        found ? [waterfall(found), whereabouts(found)] : say(problem ?? (id ? "Searching…" : hint)),
+        searchForm("Message id or dedupe key", id, search),
+        !id && empty("Follow a message", hint),
+        id && !found && note("Searching…"),
+        found?.problem && empty("Not found", found.problem),
+        found?.hops && [
+          whereabouts(found, starts.places, turn("places")),
+          edits(found),
+          waterfall(found, starts.hops, turn("hops")),
+        ],
       ];
     },
   };
 }
 
-function search(id) {
-  const onsubmit = (event) => {
-    event.preventDefault();
-    location.hash = link("trace", event.target.elements.wanted.value.trim());
-  };
-  const field = { name: "wanted", type: "search", value: id, required: true, spellcheck: "false" };
-  return html(
-    "form",
-    { class: "row search", role: "search", onsubmit },
-    html("label", { class: "row" }, "Message id or dedupe key", html("input", field)),
-    html("button", {}, "Find"),
-  );
-}
-
-function waterfall({ hops }) {
+function waterfall({ hops }, first, go) {
   if (!hops.length) return false;
+  const hasFailed = (hop) => hop.outcome === "failed" || hop.outcome === "dead";
+  const isDrawn = ([, hop], index) => hasFailed(hop) || (index >= first && index < first + HOPS_DRAWN);
   const start = hops.reduce((least, hop) => Math.min(least, hop.started_at - hop.waited), Infinity);
   const end = hops.reduce((most, hop) => Math.max(most, hop.started_at + hop.took), 0);
   const share = (seconds) => `${(100 * seconds) / (end - start || 1)}%`;
@@ -102,9 +87,9 @@ function waterfall({ hops }) {
       html("span", { class: "time" }, html("i", { class: "waited" }), "Waited"),
       html("span", { class: "time" }, html("i", { class: "took" }), "Ran"),
     ),
-    html("ol", {}, asTree(hops).slice(0, HOPS_DRAWN).map(row)),
-    hops.length > HOPS_DRAWN &&
-      html("p", { class: "note" }, sentence(`These are the first ${HOPS_DRAWN}. \`duto trace\` shows all.`)),
+    html("ol", {}, asTree(hops).filter(isDrawn).map(row)),
+    hops.length > HOPS_DRAWN && note("Hops that failed are on every page."),
+    pager("hops", first, HOPS_DRAWN, hops.length, go),
   );
 }
 
@@ -125,28 +110,40 @@ function asTree(hops) {
   return placed;
 }
 
-function whereabouts({ now, is_partial }) {
-  const deadFirst = now.toSorted((a, b) => (b.state === "dead") - (a.state === "dead"));
-  const place = ({ id, state, pipe }) =>
+function whereabouts({ now, is_partial, is_searching }, start, go) {
+  const rank = ({ state }) => (URGENCY.includes(state) ? URGENCY.indexOf(state) : URGENCY.length);
+  const first = start < now.length ? start : 0;
+  const listed = now.toSorted((a, b) => rank(a) - rank(b)).slice(first, first + PLACES_LISTED);
+  const place = ({ id, state, pipe, words }) =>
     html(
       "li",
       {},
       html("code", {}, id),
-      ` ${STATES[state]} `,
-      state === "dead" ? html("a", { href: link("dead", pipe) }, pipe) : html("b", {}, pipe),
+      ` ${words} `,
+      state === "dead" ? html("a", { href: link("dead", pipe, id) }, pipe) : html("b", {}, pipe),
     );
+  const remark = is_searching
+    ? "The pipes are still being searched…"
+    : is_partial
+      ? "Some of its hops are not on record, so what else came of it is unknown."
+      : !now.length && "Nothing of it is left in any pipe.";
   return html(
     "section",
     { class: "card whereabouts" },
     html("h2", {}, "Where it is now"),
-    html(
-      "ul",
-      {},
-      deadFirst.slice(0, PLACES_LISTED).map(place),
-      now.length > PLACES_LISTED && html("li", {}, `and ${count(now.length - PLACES_LISTED)} more`),
-      is_partial
-        ? html("li", {}, "Some of its hops are not on record, so what else came of it is unknown.")
-        : !now.length && html("li", {}, "Nothing of it is left in any pipe."),
-    ),
+    html("ul", {}, listed.map(place), remark && html("li", {}, remark)),
+    pager("messages", first, PLACES_LISTED, now.length, go),
   );
 }
+
+const edits = (found) =>
+  found.edits.length > 0 &&
+  html(
+    "section",
+    { class: "card edits" },
+    html("h2", {}, "Before it was corrected"),
+    found.edits.map(({ id, at, original }) => [
+      html("p", {}, html("code", {}, id), ` had this body when a correction was given, on ${moment(at)}.`),
+      html("pre", { tabindex: 0 }, original),
+    ]),
+  );
