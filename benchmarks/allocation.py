@@ -1,4 +1,7 @@
-"""The allocator against fixed allocations, and `explain` against what then happens."""
+"""The allocator against fixed allocations, and `explain` and the simulator against real runs.
+
+Give the names of cases to run only those.
+"""
 
 import socketserver
 import sys
@@ -7,14 +10,20 @@ import time
 from functools import partial
 from itertools import permutations
 
+from benchmarks import awkward
 from benchmarks.rig import Rig, medians
 from duto.control.catalog import Catalog
+from duto.system import resources
+from tests.constraint.simulator.cases import Stage, chain
+from tests.constraint.simulator.world import World
 from tests.project import eventually
 
 BUDGET = 12
 CAPACITY = 50
-SETTLE_SECONDS = 15
-MEASURE_SECONDS = 3
+SETTLE_SECONDS = 10
+MEASURE_SECONDS = 2.5
+SEARCHED = ("cpu", "split")
+"""For the others, the best allocation is plain from the costs."""
 
 
 class Dependency(socketserver.BaseRequestHandler):
@@ -27,17 +36,15 @@ class Dependency(socketserver.BaseRequestHandler):
 
 
 def scenarios(port):
-    """Each one's stages, and the index of its constraint."""
+    """Each one's stages, the index of its constraint, and the best workers on paper."""
+    moving = [{"wait": 0.008}, {"wait": 0.090, "later": 0.018}, {"wait": 0.018, "later": 0.090}]
     return {
-        "waiting": ([{"wait": 0.008}, {"wait": 0.090}, {"wait": 0.018}], 1),
-        "cpu": ([{"cpu": 0.002}, {"cpu": 0.020}, {"cpu": 0.004}], 1),
-        "mix": ([{"cpu": 0.003}, {"wait": 0.150}, {"cpu": 0.008}], 1),
-        "split": ([{"wait": 0.030, "fan_out": 20}, {"wait": 0.010}, {"wait": 0.0005}], 1),
-        "moving": (
-            [{"wait": 0.008}, {"wait": 0.090, "later": 0.018}, {"wait": 0.018, "later": 0.090}],
-            2,
-        ),
-        "dependency": ([{"wait": 0.005}, {"port": port}, {"wait": 0.005}], 1),
+        "waiting": ([{"wait": 0.008}, {"wait": 0.090}, {"wait": 0.018}], 1, (1, 9, 2)),
+        "cpu": ([{"cpu": 0.002}, {"cpu": 0.020}, {"cpu": 0.004}], 1, (1, 9, 2)),
+        "mix": ([{"cpu": 0.003}, {"wait": 0.150}, {"cpu": 0.008}], 1, (1, 10, 1)),
+        "split": ([{"wait": 0.03, "fan_out": 20}, {"wait": 0.01}, {"wait": 0.0005}], 1, (2, 9, 1)),
+        "moving": (moving, 2, (1, 2, 9)),
+        "dependency": ([{"wait": 0.005}, {"port": port}, {"wait": 0.005}], 1, (1, 10, 1)),
     }
 
 
@@ -45,7 +52,7 @@ def fix(rig, workers):
     for index, count in enumerate(workers):
         Catalog(rig.broker).set_scale(f"p{index}", count)
     eventually(lambda: allocation(rig) == tuple(workers))
-    time.sleep(1.5)
+    time.sleep(1)
     return rig.rate(MEASURE_SECONDS)
 
 
@@ -72,56 +79,89 @@ def automatic(stages, moves):
         rig.load(20_000)
         runner = rig.run("--workers", BUDGET)
         if moves:
-            time.sleep(SETTLE_SECONDS)
+            time.sleep(SETTLE_SECONDS / 2)
             rig.touch("moved")
         before = runner.log.count("Workers:")
         time.sleep(SETTLE_SECONDS)
         steps = runner.log.count("Workers:") - before
-        worst = min(rig.rate(5) for _ in range(3))
+        rate = rig.rate(8)
         later = runner.log.count("Workers:") - before - steps
-        return worst, allocation(rig), steps, later, rig.explain(), runner.log
+        return rate, allocation(rig), steps, later, rig.explain(), runner.log
 
 
-def fixed(stages, constraint, chosen):
+def fixed(stages, constraint, on_paper, chosen, is_searched):
     with Rig(stages, capacity=CAPACITY, options={"workers": 1}) as rig:
         rig.touch("moved")
         rig.load(50_000)
         rig.run()
-        time.sleep(4)
+        time.sleep(3.5)
         named = rig.explain()["constraint"]
-        trial = [3 if index == constraint else 1 for index in range(len(stages))]
+        trial = tuple(3 if index == constraint else 1 for index in range(len(stages)))
         predicted = rig.explain("--what-if", f"f{constraint}=3")["predicted"]
-        error = predicted / fix(rig, trial) - 1
-        even = (BUDGET // len(stages),) * len(stages)
-        lopsided = tuple(BUDGET - 2 if count == 3 else 1 for count in trial)
-        measured = {workers: fix(rig, workers) for workers in (even, lopsided)}
-        best = search(rig, measured)
+        measured = {workers: fix(rig, workers) for workers in (trial, even(stages), on_paper)}
+        best = search(rig, measured) if is_searched else max(measured, key=measured.get)
         # The search's own figure is the largest of many noisy ones, so the best is timed afresh.
-        best_rate, chosen_rate = medians(partial(fix, rig, best), partial(fix, rig, chosen))
-        return named, error, measured[even], best, best_rate, chosen_rate
+        in_turns = [measured[best]] * 2
+        if best != chosen:
+            in_turns = medians(partial(fix, rig, best), partial(fix, rig, chosen), runs=2)
+        return named, predicted / measured[trial] - 1, measured, best, *in_turns
+
+
+def even(stages):
+    return (BUDGET // len(stages),) * len(stages)
+
+
+def simulate(stages, workers=None):
+    """The throughput and the workers that the simulator comes to, given only the same costs."""
+    twins = []
+    for index, costs in enumerate(stages):
+        wait = costs.get("later", costs.get("wait", 0.05 if "port" in costs else 0))
+        twin = Stage(f"f{index}", wait, costs.get("cpu", 0), capacity=10 * CAPACITY)
+        twin.dependency = 4 if "port" in costs else None
+        twin.to = {f"f{index + 1}": costs["fan_out"]} if "fan_out" in costs else {}
+        if workers:
+            twin.least = twin.most = workers[index]
+        twins.append(twin)
+    world = World(chain(*twins, budget=BUDGET, cores=resources.cores())).run(60)
+    before, last = world.pipes[twins[-1].name].finished, world.run(30).pipes[twins[-1].name]
+    visits = max(costs.get("fan_out", 1) for costs in stages)
+    return (last.finished - before) / 30 / visits, tuple(world.workers.values())
+
+
+def compare(name, stages, constraint, on_paper):
+    rate, workers, steps, later, found, log = automatic(stages, name == "moving")
+    named, error, measured, best, best_rate, in_turns = fixed(
+        stages, constraint, on_paper, workers, name in SEARCHED
+    )
+    print(log, file=sys.stderr, flush=True)
+    yield (
+        f"the constraint is f{constraint}; named {named} with a worker each, and "
+        f"{found['constraint']} ({found['limit']}) once settled"
+    )
+    yield (
+        f"automatic {workers}: {rate:.1f}/s, {rate / best_rate:.0%} of the best fixed {best}, "
+        f"{rate / measured[even(stages)]:.2f} times an even split"
+    )
+    yield f"the same allocation, in turns with the best: {in_turns / best_rate:.0%}"
+    yield f"{steps} reallocations in {SETTLE_SECONDS} s, {later} after; what-if error {error:+.0%}"
+    errors = [simulate(stages, each)[0] / real - 1 for each, real in measured.items()]
+    simulated, chosen = simulate(stages)
+    yield (
+        f"the simulator chose {chosen}: {simulated:.1f}/s; over {len(errors)} fixed allocations, "
+        f"its error is {min(errors):+.0%} to {max(errors):+.0%}"
+    )
 
 
 def main():
-    socketserver.TCPServer.request_queue_size = 64
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Dependency) as dependency:
-        threading.Thread(target=dependency.serve_forever, daemon=True).start()
-        for name, (stages, constraint) in scenarios(dependency.server_address[1]).items():
-            if name not in (sys.argv[1:] or [name]):
-                continue
-            rate, workers, steps, later, found, log = automatic(stages, name == "moving")
-            named, error, even, best, best_rate, in_turns = fixed(stages, constraint, workers)
-            print(
-                f"{name}: the constraint is f{constraint}; named {named} with a worker each, and "
-                f"{found['constraint']} ({found['limit']}) once settled\n"
-                f"  automatic {workers}: {rate:.1f}/s, {rate / best_rate:.0%} of the best fixed "
-                f"{best}, {rate / even:.2f} times an even split\n"
-                f"  the same allocation, in turns with the best: {in_turns / best_rate:.0%}\n"
-                f"  {steps} reallocations in {SETTLE_SECONDS} s, {later} after; "
-                f"what-if error {error:+.0%}",
-                flush=True,
-            )
-            print(log, file=sys.stderr, flush=True)
-        dependency.shutdown()
+    with awkward.serving(Dependency) as port:
+        cases = {name: partial(compare, name, *case) for name, case in scenarios(port).items()}
+        cases |= awkward.CASES
+        if unknown := set(sys.argv[1:]) - set(cases):
+            sys.exit(f"No case is named {', '.join(unknown)}. There are: {', '.join(cases)}.")
+        for name in sys.argv[1:] or cases:
+            print(name, flush=True)
+            for line in cases[name]():
+                print(f"  {line}", flush=True)
 
 
 if __name__ == "__main__":

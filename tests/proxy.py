@@ -1,12 +1,16 @@
-"""A loopback proxy in front of a test's own server, which can cut connections."""
+"""A loopback proxy in front of a test's own server, which can cut or slow connections."""
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
 class Proxy:
-    def __init__(self, server_port):
+    def __init__(self, server_port, bytes_a_second=None):
+        self.is_down = False
+        """While it is, new connections are closed at once."""
+        self._bytes_a_second = bytes_a_second
         self._server_port = server_port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -37,6 +41,9 @@ class Proxy:
         with suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
+                if self.is_down:
+                    client.close()
+                    continue
                 try:
                     server = socket.create_connection(("127.0.0.1", self._server_port))
                 except OSError:
@@ -52,7 +59,9 @@ class Proxy:
 
     def _pump(self, source, sink, doomed, is_request):
         with suppress(OSError):
-            while data := source.recv(1 << 20):
+            while data := source.recv(1 << 16 if self._bytes_a_second else 1 << 20):
+                if self._bytes_a_second:
+                    time.sleep(len(data) / self._bytes_a_second)
                 if is_request and self._marker and self._marker in data:
                     self._marker = None
                     doomed.set()

@@ -1,6 +1,7 @@
 """`duto explain`."""
 
 import textwrap
+from collections.abc import Container
 from typing import Annotated
 
 import msgspec
@@ -37,18 +38,21 @@ def explain(
 
 
 def render(found: explanation.Explanation) -> str:
+    if len(found.pipelines) > 1:
+        each = found.pipelines.items()
+        return "\n\n".join(f"Pipeline {printable(name)}\n{render(one)}" for name, one in each)
     lines = [textwrap.fill(printable(text), 100) for text in (found.summary, found.advice)]
     if found.filters:
         rows = [
-            [marked(name, found.constraint), *_cells(measured)]
+            [marked(name, [found.constraint]), *_cells(measured)]
             for name, measured in found.filters.items()
         ]
         lines += ["", *table([_HEADINGS.split(), *rows])]
     return "\n".join(lines)
 
 
-def marked(name: str, constraint: str | None) -> str:
-    return f"{name} *" if name == constraint else name
+def marked(name: str, constraints: Container[str | None]) -> str:
+    return f"{name} *" if name in constraints else name
 
 
 def _cells(measured: Measurements) -> list[str]:

@@ -19,6 +19,7 @@ from duto.model.text import amount, counted, duration, one_line, printable
 
 WATCH_SECONDS = 1.0
 DEAD_PARTS_SHOWN = 3
+_STATES = {"failing": ", and is failing", "unserved": ", and no runner serves it"}
 
 
 def status(
@@ -80,7 +81,8 @@ def _lines(found: Status) -> Iterator[str]:
             "rate/s",
             "busy",
         ]
-        rows = [[marked(n, found.constraint), *_cells(f)] for n, f in found.filters.items()]
+        constraints = {pipeline.constraint for pipeline in found.pipelines.values()}
+        rows = [[marked(n, constraints), *_cells(f)] for n, f in found.filters.items()]
         yield from ["", *table([headings, *rows], left=2)]
     if sources := {name: f.source for name, f in found.filters.items() if f.source}:
         rows = [[name, *_source_cells(source)] for name, source in sources.items()]
@@ -109,10 +111,13 @@ def _remarks(found: Status) -> Iterator[str]:
     yield from found.shortages
     for file in found.edited_files:
         yield f"A runner serves more than one version of {file}, which was edited. Restart it."
-    if found.constraint:
-        yield f"* {found.constraint} is the constraint; `duto explain` says why."
-    if found.seconds_left:
-        yield f"Time left: about {duration(found.seconds_left)}."
+    for name, pipeline in found.pipelines.items():
+        of = f" of {name}" if len(found.pipelines) > 1 else ""
+        if pipeline.constraint:
+            state = _STATES.get(pipeline.limit, "")
+            yield f"* {pipeline.constraint} is the constraint{of}{state}; `duto explain` says why."
+        if pipeline.seconds_left:
+            yield f"Time left{of}: about {duration(pipeline.seconds_left)}."
     yield from _loading(found)
     if found.runners == 0:
         yield "No runner is running."

@@ -3,19 +3,27 @@
 import math
 from collections import deque
 from collections.abc import Mapping
+from statistics import median_low
 from typing import NamedTuple
 
-from duto.constraint.model import Limit, Model, first_of
-from duto.constraint.observation import Observation, Observed, observe
-from duto.constraint.profiler import RECENT_SAMPLES, Profiler
-from duto.constraint.samples import BACKLOG_LIMIT, Activity, Sample
-from duto.model.plan import FilterSpec, Plan
+from duto.constraint.model import Model, first_of
+from duto.constraint.observation import Observation, Observed, observe, on_hand
+from duto.constraint.profiler import Profiler
+from duto.constraint.samples import Activity, FilterSample, Sample
+from duto.model.plan import Plan
 from duto.model.text import amount, counted
 from duto.model.topology import Topology
 
-LEAST_GAIN = 1.06
-IDLE_SAMPLES = 8
-"""A filter keeps the workers that it needed in any of this many samples."""
+RECENT_SAMPLES = 2
+LEAST_GAIN = 1.025
+IDLE_SECONDS = 8
+"""A filter keeps the workers that it needed in this time, or for longer if they are dear."""
+MOST_IDLE_SECONDS = 600
+IDLE_LOADS = 10
+"""An idle worker is kept for this many times as long as it took to load."""
+SECONDS_A_GIGABYTE = 4
+"""Of work that a new worker must have ahead of it, to be worth its memory."""
+SHORT_BACKLOG_SECONDS = 5
 TARGET_BUSY = 0.7
 SATURATED = 0.7
 ENOUGH_CALLS = 5
@@ -28,15 +36,61 @@ class Decision(NamedTuple):
     reason: str
 
 
+class _Use:
+    """How many workers one filter has needed, and how long it is to keep those that it did not."""
+
+    def __init__(self) -> None:
+        self.worker_bytes = 0
+        self.load_seconds = 0.0
+        self.changed_at = self.shrunk_at = -math.inf
+        self.was_in_use = False
+        """It had calls when it last lost workers."""
+        self._patience: float = IDLE_SECONDS
+        self._needs: deque[tuple[float, int]] = deque()
+        """When each number was last needed, the largest first."""
+
+    def note(self, sample: FilterSample, needed: float, now: float) -> None:
+        self.worker_bytes = sample.worker_bytes or self.worker_bytes
+        self.load_seconds = sample.load_seconds or self.load_seconds
+        self._need(sample.workers if sample.is_starting else math.ceil(needed / TARGET_BUSY), now)
+
+    def _need(self, count: int, now: float) -> None:
+        while self._needs and self._needs[-1][1] <= count:
+            self._needs.pop()
+        self._needs.append((now, count))
+
+    def needed_since(self, moment: float) -> int:
+        return next((count for at, count in self._needs if at > moment), 0)
+
+    def patience(self, *, is_memory_short: bool) -> float:
+        if is_memory_short:
+            return IDLE_SECONDS
+        return min(max(self._patience, IDLE_LOADS * self.load_seconds), MOST_IDLE_SECONDS)
+
+    def note_growth(self, count: int, now: float) -> None:
+        """Workers that are wanted back soon after they went should have stayed."""
+        if (gone := now - self.shrunk_at) < 10 * self._patience:
+            factor = 5 if self.was_in_use else 1.5
+            self._patience = min(factor * self._patience, MOST_IDLE_SECONDS)
+        elif MOST_IDLE_SECONDS < gone < math.inf:
+            self._patience = IDLE_SECONDS
+        self.shrunk_at = -math.inf
+        self._need(count, now)
+
+
 class Allocator:
-    def __init__(self, plan: Plan, served: list[FilterSpec], budget: int) -> None:
+    def __init__(self, plan: Plan, budget: int) -> None:
         self._plan = plan
-        self._specs = {spec.pipe: spec for spec in served}
         self._topology = Topology(plan.filters)
+        self._specs = self._topology.readers
         self._budget = budget
-        self._profilers = {spec.pipe: Profiler(spec) for spec in served}
-        self._recent: deque[Sample] = deque(maxlen=IDLE_SAMPLES)
-        self._samples_to_skip = 0
+        self._profilers: dict[str, Profiler] = {}
+        self._uses: dict[str, _Use] = {}
+        self._recent: deque[Sample] = deque(maxlen=4)
+        self._now = 0.0
+        """Seconds of samples so far."""
+        self._settled_at = self._moved_at = 0.0
+        self._moves = 0
         self._before_trial: Observed | None = None
         self._said_memory_is_short = False
 
@@ -44,37 +98,54 @@ class Allocator:
         self, sample: Sample, workers: Mapping[str, int], scaled: Mapping[str, int]
     ) -> Decision | None:
         """Take in a sample, writing estimates on it. `scaled` is what an operator has set."""
-        for pipe, measured in sample.filters.items():
-            self._profilers[pipe].follow(measured, sample.at)
-        self._recent.append(sample)
-        if any(measured.is_starting for measured in sample.filters.values()):
-            self._samples_to_skip = RECENT_SAMPLES
+        self._take_in(sample)
+        specs = {pipe: self._specs[pipe] for pipe in workers}
+        least = {pipe: scaled.get(pipe, max(1, spec.least_workers)) for pipe, spec in specs.items()}
+        most = {pipe: scaled.get(pipe, spec.most_workers) for pipe, spec in specs.items()}
+        if self._now < self._settled_at or least == most:
             return None
-        if self._samples_to_skip:
-            self._samples_to_skip -= 1
-            return None
-        least = {pipe: scaled.get(pipe, spec.least_workers) for pipe, spec in self._specs.items()}
-        most = {pipe: scaled.get(pipe, spec.most_workers) for pipe, spec in self._specs.items()}
-        seen = observe([list(self._recent)[-RECENT_SAMPLES:]], self._specs.values())
+        known = {pipe: profiler.profile for pipe, profiler in self._profilers.items()}
+        recent = list(self._recent)[-RECENT_SAMPLES:]
+        seen = observe([recent], [self._specs[pipe] for pipe in known], known)
         decision = (
-            self._undo(seen, workers, least)
+            self._undo(workers, least)
             or self._grow(seen, workers, least, most)
             or self._shrink(workers, least)
         )
         if decision is None:
             return self._result_of_trial(seen)
-        if decision.workers:
-            self._samples_to_skip = RECENT_SAMPLES
+        for pipe, count in decision.workers.items():
+            self._uses[pipe].changed_at = self._now
+            self._settled_at = self._now + RECENT_SAMPLES + 0.5
+            if count > workers[pipe]:
+                self._uses[pipe].note_growth(count, self._now)
         return decision
 
-    def _undo(
-        self, seen: Observation, workers: Mapping[str, int], least: Mapping[str, int]
-    ) -> Decision | None:
-        for pipe, observed in seen.filters.items():
-            if observed.ceiling and workers[pipe] > max(observed.ceiling.workers, least[pipe]):
+    def _take_in(self, sample: Sample) -> None:
+        self._now += sample.seconds
+        self._recent.append(sample)
+        for pipe, measured in sample.filters.items():
+            if pipe not in self._profilers:
+                self._profilers[pipe], self._uses[pipe] = Profiler(self._specs[pipe]), _Use()
+            self._profilers[pipe].follow(measured, sample.seconds, self._now)
+            needed = measured.share(Activity.BUSY, Activity.RESTARTING) * measured.workers
+            if self._specs[pipe].concurrency > 1:
+                needed = max(needed, measured.cpu / sample.seconds)
+            self._uses[pipe].note(measured, needed, self._now)
+            if measured.is_starting and not measured.is_shared:
+                self._uses[pipe].changed_at = self._now
+            if measured.commits and measured.commits.outages:
+                self._settled_at = self._now + RECENT_SAMPLES - 0.5
+
+    def _undo(self, workers: Mapping[str, int], least: Mapping[str, int]) -> Decision | None:
+        for pipe, count in workers.items():
+            ceiling = self._profilers[pipe].trials.ceiling
+            if ceiling and count > (useful := max(ceiling.workers, least[pipe])):
+                profile, name = self._profilers[pipe].profile, self._specs[pipe].name
+                if profile and profile.deferred:
+                    return Decision({pipe: useful}, f"more workers only made {name} defer more")
                 return Decision(
-                    {pipe: max(observed.ceiling.workers, least[pipe])},
-                    f"more workers only made each call of {observed.spec.name} slower",
+                    {pipe: useful}, f"more workers only made each call of {name} slower"
                 )
         return None
 
@@ -85,8 +156,17 @@ class Allocator:
         least: Mapping[str, int],
         most: Mapping[str, int],
     ) -> Decision | None:
-        pressed = [pipe for pipe, f in seen.filters.items() if f.has_work and f.totals.backlog]
-        sources = first_of(pressed, self._topology)
+        pressed = [
+            pipe
+            for pipe, observed in seen.filters.items()
+            if observed.has_work and observed.totals.backlog and pipe in workers
+        ]
+        # A filter that has finished nothing yet does not show where its messages go.
+        known = [pipe for pipe in pressed if (p := seen.filters[pipe].profile) and p.outputs]
+        ends = [pipe for pipe in pressed if pipe not in known]
+        sources = first_of(known, self._topology)
+        fed = {pipe for source in sources for pipe in self._topology.downstream(source)}
+        sources += [pipe for pipe in ends if pipe not in fed and seen.filters[pipe].profile]
         # Separate backlogs are tried one by one too: a limit on one must not hold back another.
         for chosen in [sources, *([source] for source in sources if len(sources) > 1)]:
             if chosen and (decision := self._grow_flow(Model(seen, chosen), workers, least, most)):
@@ -96,80 +176,148 @@ class Allocator:
     def _grow_flow(
         self,
         model: Model,
-        workers: Mapping[str, int],
+        awake: Mapping[str, int],
         least: Mapping[str, int],
         most: Mapping[str, int],
     ) -> Decision | None:
-        bounds = model.bounds(workers)
-        if not bounds or bounds[0].limit is not Limit.WORKERS or bounds[0].pipe is None:
+        # A filter that sleeps has no say, but will need a worker once the flow reaches it.
+        sleepers = {pipe: 1 for pipe in model.profiles if pipe not in awake}
+        workers = {**awake, **sleepers}
+        slowest = min(model.profiles, key=lambda p: model.capacity(p, workers[p]), default=None)
+        if slowest is None or not self._is_pressed(model.filters[slowest]):
             return None
-        current, constraint = bounds[0].throughput, model.filters[bounds[0].pipe]
-        if constraint.share(Activity.BUSY) < SATURATED:
-            return None
-        waiting = self._waiting(model)
-        floors, caps = dict(least), dict(most)
-        for pipe, spec in self._specs.items():
+        floors, caps = {**least, **sleepers}, {**most, **sleepers}
+        current, arriving = model.throughput(workers), self._arrivals(model)
+        waiting, enough = self._work_ahead(model, slowest, current, arriving)
+        for pipe, count in awake.items():
+            spec = self._specs[pipe]
+            observed = model.filters[pipe]
             if pipe not in model.profiles:
-                floors[pipe] = max(least[pipe], min(workers[pipe], self._needed(pipe)))
-            elif waiting < math.inf:
-                useful = waiting * model.visits[pipe] / (spec.concurrency * (spec.batch or 1))
-                caps[pipe] = min(most[pipe], max(workers[pipe], math.ceil(useful - 1e-9)))
-        # There is no use in being able to clear the whole backlog in under a second.
-        wanted = model.allocate(self._budget, floors, caps, enough=current + waiting)
+                # It keeps what it has needed lately, unless it has run dry.
+                seconds = IDLE_SECONDS if not observed.totals.is_idle else RECENT_SAMPLES
+                needed = self._uses[pipe].needed_since(self._now - seconds)
+                is_free = not (observed.workers or observed.totals.is_shared or observed.has_work)
+                floors[pipe] = 0 if is_free else max(least[pipe], min(count, needed))
+                continue
+            if waiting < SHORT_BACKLOG_SECONDS * current and arriving:
+                floors[pipe] = count  # A queue this short comes and goes by chance.
+            calls = waiting * model.visits[pipe] / (spec.concurrency * (spec.batch or 1))
+            useful = min(calls, self._profilers[pipe].trials.most_workers, self._budget)
+            if observed.totals.is_failing:
+                useful = 0
+            caps[pipe] = min(most[pipe], max(count, math.ceil(useful - 1e-9), 1))
+        wanted = model.allocate(model.observation.places, floors, caps, enough)
+        if all(wanted[pipe] <= workers[pipe] for pipe in wanted):
+            return None
         affordable = self._within_memory(wanted, workers, model)
-        predicted = model.throughput(affordable)
-        noise = 2 * max(profile.error for profile in model.profiles.values())
+        if any(affordable[pipe] < wanted[pipe] for pipe in wanted):
+            fitting = model.allocate(sum(affordable.values()), floors, caps, enough)
+            affordable = self._within_memory(fitting, workers, model)
+        return self._propose(model, model.filters[slowest], workers, wanted, affordable)
+
+    def _is_pressed(self, observed: Observed) -> bool:
+        """Its workers have been in place for the samples in hand, and were hardly ever idle."""
+        is_settled = self._now - self._uses[observed.spec.pipe].changed_at > RECENT_SAMPLES - 0.5
+        working = observed.share(Activity.BUSY, Activity.RESTARTING)
+        between = min(observed.share(Activity.BROKER), working / 2)
+        return is_settled and working + between >= SATURATED
+
+    def _propose(
+        self,
+        model: Model,
+        constraint: Observed,
+        workers: Mapping[str, int],
+        wanted: Mapping[str, int],
+        affordable: Mapping[str, int],
+    ) -> Decision | None:
+        current, predicted = model.throughput(workers), model.throughput(affordable)
         # Spare workers are cheap to try. Taking them from a filter needs a gain clear of noise.
-        takes = any(affordable[pipe] < workers[pipe] for pipe in workers)
-        if predicted < current * (LEAST_GAIN + (noise if takes else 0)):
+        donors = [pipe for pipe in model.profiles if affordable[pipe] < workers[pipe]]
+        wariness = 0.0
+        if donors:
+            self._moves *= self._now - self._moved_at < MOST_IDLE_SECONDS / 4
+            wariness = min(0.5 + self._moves / 2, 3)
+        own_error = model.profiles[constraint.spec.pipe].error
+        assured = min(
+            [
+                predicted,
+                *(
+                    model.capacity(pipe, affordable[pipe])
+                    / (1 + wariness * math.hypot(model.profiles[pipe].error, own_error))
+                    for pipe in donors
+                ),
+            ]
+        )
+        if not current or assured < current * LEAST_GAIN:
             if model.throughput(wanted) > predicted * LEAST_GAIN and not self._said_memory_is_short:
                 self._said_memory_is_short = True
                 return Decision(
                     {}, f"{constraint.spec.name} could use more workers, but memory is short"
                 )
             return None
+        if donors:
+            self._moves, self._moved_at = self._moves + 1, self._now
         self._before_trial = constraint
         return Decision(
-            {pipe: count for pipe, count in affordable.items() if count != workers[pipe]},
+            {
+                pipe: max(n, 1)
+                for pipe, n in affordable.items()
+                if max(n, 1) != max(workers[pipe], 1)
+            },
             f"{constraint.spec.name} is the constraint, {constraint.share(Activity.BUSY):.0%} busy "
             f"with {counted(constraint.workers, 'worker')}; expecting "
             f"{predicted / current:.1f} times the throughput",
         )
 
-    def _waiting(self, model: Model) -> float:
-        """The work on hand, in entering messages."""
+    def _work_ahead(
+        self, model: Model, slowest: str, current: float, arriving: float
+    ) -> tuple[float, float]:
+        """The entering messages that new workers would still find, and the pace that they merit."""
         waiting = 0.0
         for pipe, visits in model.visits.items():
+            if pipe != slowest and slowest not in self._topology.downstream(pipe):
+                continue
             totals, capacity = model.filters[pipe].totals, self._plan.pipes[pipe].capacity
-            on_hand = totals.backlog + totals.in_flight
-            is_source = not any(f.pipe in model.visits for f in self._topology.feeders(pipe))
-            has_more = self._specs[pipe].source and on_hand  # Of a total that nobody knows.
-            if (
-                has_more
-                or totals.backlog >= BACKLOG_LIMIT
-                or (is_source and capacity and on_hand > capacity / 2)
-            ):
-                return math.inf
-            waiting += on_hand / visits
-        return waiting
+            count = totals.backlog + totals.in_flight
+            has_more = self._specs[pipe].source and count  # Of a total that nobody knows.
+            is_held_back = pipe in model.sources and capacity and count > capacity / 2
+            if has_more or is_held_back or on_hand(totals) is None:
+                return math.inf, math.inf
+            waiting += count / visits / totals.runners
+        use = self._uses[slowest]
+        waiting = max(0.0, waiting - (current - arriving) * use.load_seconds)
+        # A worker is not worth starting for less work than it costs to start.
+        price = max(1.0, use.load_seconds + SECONDS_A_GIGABYTE * use.worker_bytes / 1e9)
+        return waiting + arriving * price, arriving + waiting / price
+
+    def _arrivals(self, model: Model) -> float:
+        """The lasting rate, which one burst does not raise."""
+        rates = []
+        for before, after in zip(self._recent, list(self._recent)[1:], strict=False):
+            arrived = 0.0
+            for pipe in model.sources:
+                then, now = before.filters.get(pipe), after.filters.get(pipe)
+                if then and now:
+                    growth = (on_hand(now) or 0) - (on_hand(then) or 0)
+                    arrived += growth / now.runners + now.consumed
+            rates.append(arrived / after.seconds)
+        return max(0.0, median_low(rates)) if len(rates) > 1 else 0.0
 
     def _within_memory(
         self, wanted: Mapping[str, int], workers: Mapping[str, int], model: Model
     ) -> dict[str, int]:
         """Grow toward what is wanted, taking from other filters only what the budget requires."""
-        sample = self._recent[-1]
-        result, spare = dict(workers), sample.spare_bytes
+        result, spare = dict(workers), self._recent[-1].spare_bytes
         while short := [pipe for pipe in wanted if result[pipe] < wanted[pipe]]:
             pipe = min(short, key=lambda pipe: self._capacity(model, pipe, result[pipe]))
-            donor = None
-            if sum(result.values()) >= self._budget:
+            size, donor = self._uses[pipe].worker_bytes, None
+            if sum(result.values()) >= model.observation.places or size > spare:
                 donors = [pipe for pipe in wanted if result[pipe] > wanted[pipe]]
                 if not donors:
                     break
                 donor = max(donors, key=lambda pipe: self._capacity(model, pipe, result[pipe] - 1))
-                spare += sample.filters[donor].worker_bytes
-            spare -= sample.filters[pipe].worker_bytes
-            if spare < 0:
+                spare += self._uses[donor].worker_bytes
+            if (spare := spare - size) < 0:
                 break
             result[pipe] += 1
             if donor is not None:
@@ -181,30 +329,25 @@ class Allocator:
         return model.capacity(pipe, workers) if pipe in model.profiles else math.inf
 
     def _shrink(self, workers: Mapping[str, int], least: Mapping[str, int]) -> Decision | None:
-        if len(self._recent) < IDLE_SAMPLES:
-            return None
-        fewer = {
-            pipe: needed
-            for pipe in workers
-            if (needed := max(least[pipe], self._needed(pipe, IDLE_SAMPLES))) < workers[pipe]
-            and self._recent[0].filters[pipe].workers == workers[pipe]
-        }
+        sample, fewer = self._recent[-1], {}
+        loading = [p for p, f in sample.filters.items() if f.is_starting and not f.is_shared]
+        for pipe, count in workers.items():
+            use = self._uses[pipe]
+            is_memory_short = sample.spare_bytes < use.worker_bytes
+            since = self._now - use.patience(is_memory_short=is_memory_short)
+            needed = max(least[pipe], use.needed_since(since))
+            # Workers that are loading elsewhere may soon bring it more to do.
+            if needed < 0.8 * count and since >= 0 and not loading:
+                fewer[pipe], use.shrunk_at = needed, self._now
+                use.was_in_use = use.needed_since(self._now - IDLE_SECONDS / 2) > 0
         return Decision(fewer, "the rest were idle") if fewer else None
 
-    def _needed(self, pipe: str, samples: int = RECENT_SAMPLES) -> int:
-        recent = [sample.filters[pipe] for sample in list(self._recent)[-samples:]]
-        busiest = max(
-            max(
-                f.share(Activity.BUSY) * f.workers,
-                f.cpu / s.seconds if self._specs[pipe].concurrency > 1 else 0,
-            )
-            for f, s in zip(recent, list(self._recent)[-samples:], strict=True)
-        )
-        return math.ceil(busiest / TARGET_BUSY)
-
     def _result_of_trial(self, seen: Observation) -> Decision | None:
-        before, self._before_trial = self._before_trial, None
-        if before is None or not (after := seen.filters[before.spec.pipe]).has_work:
+        before = self._before_trial
+        if before is None or self._now - self._uses[before.spec.pipe].changed_at < RECENT_SAMPLES:
+            return None
+        self._before_trial = None
+        if not (after := seen.filters[before.spec.pipe]).has_work:
             return None
         if before.totals.consumed >= ENOUGH_CALLS:
             earlier = f"passed {amount(before.rate)}"

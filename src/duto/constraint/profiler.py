@@ -1,136 +1,116 @@
-"""Estimating what a message costs a filter, and where more workers stop helping."""
+"""Estimating what a message costs one filter in one runner, and whether its calls succeed."""
 
 import math
 from collections import deque
-from typing import NamedTuple
 
-from duto.constraint.samples import Activity, Ceiling, FilterSample, Profile, total, variation
+from duto.constraint.calls import (
+    Calls,
+    calls_in,
+    change_in_attempts,
+    change_in_length,
+    change_in_outputs,
+)
+from duto.constraint.samples import Activity, FilterSample, Profile
+from duto.constraint.trials import Trials
 from duto.model.plan import FilterSpec
 
-RECENT_SAMPLES = 2
-STEADY_SAMPLES = 10
-ENOUGH_MESSAGES = 30
-LONG_CALL_SECONDS = 0.05
-CEILING_SECONDS = 300
-"""A dependency may recover, so after this long more workers are tried again."""
-
-
-class _Point(NamedTuple):
-    """How a filter did with one number of workers."""
-
-    workers: int
-    busy_workers: float
-    profile: Profile
-
-    @property
-    def pace(self) -> float:
-        return self.busy_workers / self.profile.service
+SPANS = (20, 60, 300)
+"""An estimate covers the first of these numbers of samples that makes it precise."""
+PRECISE = 0.015
+SHIFT_SPANS = (1, 3, 9)
+SHIFT = 1.12
+SHIFT_ERRORS = 4
+LEAST_CALLS = 3
+JUDGED_CALLS = 20
+FAILING_SHARE = 0.8
+FAILURES_IN_A_ROW = 10
 
 
 class Profiler:
-    """Follows one filter in one runner."""
-
     def __init__(self, spec: FilterSpec) -> None:
+        self.profile: Profile | None = None
+        self.trials = Trials(spec)
         self._spec = spec
-        self._history: deque[FilterSample] = deque(maxlen=120)
+        self._sums = deque([Calls()], maxlen=SPANS[-1] + 1)
+        """Running totals, since its costs last shifted."""
+        self._outcomes: deque[tuple[float, float]] = deque(maxlen=JUDGED_CALLS)
+        """Calls that failed and that finished, for the latest samples that had either."""
         self._workers = 0
-        self._profile: Profile | None = None
-        self._now: _Point | None = None
-        self._before: _Point | None = None
-        self._ceiling: Ceiling | None = None
-        self._ceiling_at = 0.0
-        self._ceiling_service: float | None = None
+        self._changed_at = -math.inf
 
-    def follow(self, sample: FilterSample, now: float) -> None:
+    def follow(self, sample: FilterSample, seconds: float, now: float) -> None:
         """Take a sample in, and write the current estimates on it."""
-        if sample.workers != self._workers or sample.is_starting:
-            # A sample that spans a change describes neither side of it.
-            spans_change = self._workers > 0
-            self._workers = sample.workers
-            self._before, self._now = self._now or self._before, None
-            self._history.clear()
-            if not spans_change or self._profile is None:
-                self._learn(sample, now)
-        else:
-            self._learn(sample, now)
-        sample.profile, sample.ceiling = self._profile, self._ceiling
-
-    def _learn(self, sample: FilterSample, now: float) -> None:
-        if self._ceiling and now - self._ceiling_at > CEILING_SECONDS:
-            self._ceiling = None
-        if not (sample.consumed or sample.service or sample.longest_call):
-            return
-        self._history.append(sample)
-        self._forget_old_costs()
-        window = total(self._history)
-        if not window.consumed:
-            if self._profile is None or window.longest_call > 2 * self._profile.service:
-                self._profile = self._lower_bound(window)
-            return
-        self._profile = self._estimate(window)
-        if len(self._history) >= RECENT_SAMPLES or self._before is None:
-            self._now = _Point(
-                sample.workers, window.share(Activity.BUSY) * sample.workers, self._profile
-            )
-            self._judge_change(self._now, now)
-
-    def _forget_old_costs(self) -> None:
-        """Average over many samples while costs are steady, and over few once they shift."""
-        history = self._history
-        while len(history) > STEADY_SAMPLES and (
-            sum(sample.consumed for sample in history) - history[0].consumed >= ENOUGH_MESSAGES
+        calls = calls_in(sample, seconds)
+        if sample.is_starting or self._workers not in (0, sample.workers):
+            self._changed_at = now
+        self._workers = sample.workers
+        has_shifted = False
+        if calls.attempts or sample.longest_call or calls.restarting:
+            self._sums.append(self._sums[-1].plus(calls))
+            has_shifted = self._forget_old_costs()
+            self._estimate(sample)
+        if not self._spans_change(now - seconds) and not (
+            sample.commits and sample.commits.outages
         ):
-            history.popleft()
-        samples = list(history)
-        older, latest = total(samples[:-1]), samples[-1]
-        if older.consumed and latest.consumed:
-            then, now = self._estimate(older), self._estimate(latest)
-            noise = max(now.error, then.error * math.sqrt(older.consumed / latest.consumed))
-            if abs(math.log(now.service / then.service)) > 0.2 + 3 * noise:
-                history.clear()
-                history.append(latest)
+            self.trials.follow(sample, calls, has_shifted, now)
+        if sample.failed or sample.finished:
+            each = max(1.0, calls.sizes / calls.timed) if calls.timed else 1.0  # In a batch.
+            self._outcomes.append((sample.failed / each, sample.finished / each))
+        sample.profile, sample.is_failing = self.profile, self._is_failing()
+        sample.ceiling, sample.scales = self.trials.ceiling, self.trials.scales
 
-    def _estimate(self, window: FilterSample) -> Profile:
-        count = window.consumed
-        contended = window.service / count
-        # Long calls straddle the window's ends, so their CPU is taken as a share of busy time.
-        busy = window.time.get(Activity.BUSY, 0.0)
-        finished = window.service / busy if busy and contended > LONG_CALL_SECONDS else 1.0
-        cpu = window.cpu * finished / count
-        service = max(contended - window.cpu_wait * finished / count, min(cpu, contended), 1e-7)
-        outputs = {pipe: sent / count for pipe, sent in window.outputs.items()}
-        return Profile(service, cpu, outputs, variation(window.took) / math.sqrt(count))
+    def _spans_change(self, began_at: float) -> bool:
+        """Calls that began before a change of workers had settled describe neither side of it."""
+        call = self.profile.service * (self._spec.batch or 1) if self.profile else 0.0
+        return began_at < self._changed_at + (min(1.5 * call, 60) if call > 0.1 else 0) - 1e-9
 
-    def _lower_bound(self, window: FilterSample) -> Profile:
+    def _latest(self, samples: int) -> Calls:
+        return self._sums[-1].minus(self._sums[max(0, len(self._sums) - 1 - samples)])
+
+    def _forget_old_costs(self) -> bool:
+        """Average over many samples while costs are steady, and over few once they shift."""
+        sums = self._sums
+        for span in SHIFT_SPANS:
+            if len(sums) <= span + 1:
+                break
+            older, newer = sums[-1 - span].minus(sums[0]), self._latest(span)
+            if newer.timed >= LEAST_CALLS and _has_shifted(older, newer):
+                while len(sums) > span + 1:
+                    sums.popleft()
+                return True
+        return False
+
+    def _estimate(self, sample: FilterSample) -> None:
+        for span in SPANS:
+            calls = self._latest(span)
+            if span >= len(self._sums) - 1 or (calls.consumed and self._is_precise(calls)):
+                break
+        if calls.consumed:
+            self.profile = calls.profile(self._spec)
+        elif not calls.attempts and sample.longest_call:
+            self.profile = self._lower_bound(sample)
+
+    @staticmethod
+    def _is_precise(calls: Calls) -> bool:
+        rarest = min((n for n in calls.outputs.values() if 0 < n < calls.consumed), default=None)
+        return calls.error < PRECISE and (rarest is None or rarest > PRECISE**-2)
+
+    def _lower_bound(self, sample: FilterSample) -> Profile:
         """No call has ended, but a message costs at least what the oldest has taken so far."""
-        busy = max(window.time[Activity.BUSY], 1e-9)
-        on_cpu = window.cpu / max(busy - window.cpu_wait, window.cpu, 1e-9)
-        service = max(window.longest_call, window.service, 1e-7) / (self._spec.batch or 1)
-        return Profile(service, service * on_cpu, self._profile.outputs if self._profile else {})
+        busy = max(sample.time.get(Activity.BUSY, 0.0), 1e-9)
+        on_cpu = sample.cpu / max(busy - sample.cpu_wait, sample.cpu, 1e-9)
+        service = sample.longest_call / (self._spec.batch or 1)
+        return Profile(service, service * on_cpu, self.profile.outputs if self.profile else {}, 1.0)
 
-    def _judge_change(self, point: _Point, now: float) -> None:
-        before, self._before = self._before, None
-        slots = self._spec.concurrency
-        if before is not None and point.busy_workers > 1.2 * before.busy_workers:
-            slowdown = point.profile.service / before.profile.service
-            if slowdown > 1.25 + 2 * (point.profile.error + before.profile.error):
-                useful = max(before.workers, math.ceil(point.busy_workers / slowdown - 0.15))
-                self._set_ceiling(Ceiling(useful, point.pace * slots), now)
-        elif before is not None and self._ceiling and point.workers < before.workers:
-            is_saturated = point.busy_workers > 0.8 * point.workers
-            if is_saturated and point.pace < 0.9 * before.pace:
-                # Undoing the step cost throughput, so those workers had helped after all.
-                unchanged = point.profile.service > 0.9 * before.profile.service
-                self._set_ceiling(
-                    None if unchanged else Ceiling(before.workers, before.pace * slots), now
-                )
-        elif self._ceiling and point.workers == self._ceiling.workers:
-            self._ceiling_service = self._ceiling_service or point.profile.service
-            if (
-                abs(math.log(point.profile.service / self._ceiling_service))
-                > 0.3 + 3 * point.profile.error
-            ):
-                self._ceiling = None
+    def _is_failing(self) -> bool:
+        failed = finished = 0.0
+        for more_failed, more_finished in reversed(self._outcomes):
+            failed, finished = failed + more_failed, finished + more_finished
+            if failed + finished >= (JUDGED_CALLS if finished else FAILURES_IN_A_ROW):
+                return failed >= FAILING_SHARE * (failed + finished)
+        return failed >= LEAST_CALLS and finished <= failed / 10
 
-    def _set_ceiling(self, ceiling: Ceiling | None, now: float) -> None:
-        self._ceiling, self._ceiling_at, self._ceiling_service = ceiling, now, None
+
+def _has_shifted(older: Calls, newer: Calls) -> bool:
+    tests = change_in_length, change_in_attempts, change_in_outputs
+    return any(test(older, newer).is_beyond(SHIFT, SHIFT_ERRORS) for test in tests)

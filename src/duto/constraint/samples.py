@@ -1,11 +1,13 @@
 """What a runner measures each second. Stores keep it as MessagePack; fields are only added."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from operator import add, sub
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 JOURNAL = "samples"
 BACKLOG_LIMIT = 10_000
@@ -25,6 +27,8 @@ class Activity(StrEnum):
     BROKER = "broker"
     FAILING = "failing"
     LIMIT = "limit"
+    RESTARTING = "restarting"
+    """Its worker died or was spent, and the next is loading."""
 
 
 class Profile(Struct, frozen=True):
@@ -36,6 +40,13 @@ class Profile(Struct, frozen=True):
     outputs: dict[str, float]
     error: float = 0.0
     """The relative standard error of `service`."""
+    restart: float = 0.0
+    """Seconds of a slot that are lost to replacing workers."""
+    cost: float = 1.0
+    """What it counts against a rate."""
+    failed: float = 0.0
+    """The share of calls, as is `deferred`."""
+    deferred: float = 0.0
 
 
 class Ceiling(Struct, frozen=True):
@@ -45,10 +56,25 @@ class Ceiling(Struct, frozen=True):
     rate: float
 
 
+class Commits(Struct, frozen=True, array_like=True):
+    """A runner's rounds with the broker that has a filter's pipe."""
+
+    count: int = 0
+    seconds: float = 0.0
+    size: int = 0
+    """Bytes of messages, both ways."""
+    outages: int = 0
+
+    def plus(self, other: "Commits") -> "Commits":
+        return Commits(*map(add, astuple(self), astuple(other)))
+
+    def since(self, earlier: "Commits") -> "Commits":
+        return Commits(*map(sub, astuple(self), astuple(earlier)))
+
+
 class FilterSample(Struct, omit_defaults=True):
     workers: int = 0
     is_starting: bool = False
-    is_shared: bool = False
     time: dict[Activity, float] = {}
     """Seconds, summed over slots."""
     consumed: int = 0
@@ -71,10 +97,42 @@ class FilterSample(Struct, omit_defaults=True):
     in_flight: int = 0
     full_pipe: str | None = None
     error: str | None = None
-    """Of its latest hold."""
+    """Of its hold, or else of its latest failure."""
     profile: Profile | None = None
     """Carried forward, so that it outlives the filter's last message."""
     ceiling: Ceiling | None = None
+    is_shared: bool = False
+    """It takes turns on workers that other filters use too."""
+    failed: int = 0
+    """Messages whose attempt failed. Those that died of it are also `dead`, and `consumed`."""
+    dead: int = 0
+    deferred: int = 0
+    """Messages that a call put back uncharged."""
+    delayed: int = 0
+    cost: float = 0.0
+    """What its finished calls counted against its rate."""
+    batches: tuple[float, float, float] | None = None
+    """Sums over its calls: of size, of size squared, and of size times length."""
+    load_seconds: float = 0.0
+    """How long its latest worker took to start."""
+    commits: Commits | None = None
+    runners: int = 1
+    """That serve it."""
+    is_failing: bool = False
+    """Nearly all of its latest calls failed, however long ago those were."""
+    scales: bool = False
+    """More workers were seen to finish more messages, although it defers many calls."""
+
+    @property
+    def finished(self) -> int:
+        return self.consumed - self.dead
+
+    @property
+    def is_idle(self) -> bool:
+        has_calls = self.consumed or self.failed or self.deferred
+        return not (
+            has_calls or self.backlog or self.in_flight or (self.delayed and self.is_failing)
+        )
 
     def share(self, *activities: Activity) -> float:
         total = sum(self.time.values())
@@ -94,18 +152,21 @@ class Sample(Struct, kw_only=True):
     spare_bytes: int
     """Memory that new workers may take."""
     filters: dict[str, FilterSample]
-    """By pipe."""
+    """By pipe. A filter that is idle and has no worker may be left out."""
+    pid: int = 0
+    skew: float | None = None
+    """How far the store's clock, which `at` follows, is ahead of the host's."""
 
     @property
     def is_idle(self) -> bool:
-        return not any(f.consumed or f.backlog or f.in_flight for f in self.filters.values())
+        return all(f.is_idle for f in self.filters.values())
 
 
 def bucket(seconds: float) -> int:
     return round(math.log2(max(seconds, 1e-7)) * _BUCKETS_PER_DOUBLING)
 
 
-def _seconds(bucket: int) -> float:
+def length_of(bucket: int) -> float:
     return float(2 ** (bucket / _BUCKETS_PER_DOUBLING))
 
 
@@ -114,34 +175,33 @@ def percentile(took: Mapping[int, int], fraction: float) -> float | None:
     for index, count in sorted(took.items()):
         remaining -= count
         if remaining <= 0:
-            return _seconds(index)
+            return length_of(index)
     return None
 
 
-def variation(took: Mapping[int, int]) -> float:
-    """The standard deviation over the mean."""
-    if not (count := sum(took.values())):
-        return 0.0
-    mean = sum(_seconds(index) * n for index, n in took.items()) / count
-    return math.sqrt(sum((_seconds(i) - mean) ** 2 * n for i, n in took.items()) / count) / mean
+_AMOUNTS = (
+    *("consumed", "gave", "service", "claimed", "waited", "cpu", "cpu_wait"),
+    *("failed", "dead", "deferred", "cost"),
+)
 
 
-def total(samples: Iterable[FilterSample]) -> FilterSample:
+def total(samples: Sequence[FilterSample]) -> FilterSample:
     """Amounts added up, with the levels of the last sample."""
-    summed = FilterSample()
-    time: dict[Activity, float] = dict.fromkeys(Activity, 0.0)
-    outputs: Counter[str] = Counter()
-    took: Counter[int] = Counter()
-    for sample in samples:
-        for name in ("consumed", "gave", "service", "claimed", "waited", "cpu", "cpu_wait"):
+    *earlier, last = samples
+    summed = replace(last, time={**last.time}, outputs={**last.outputs}, took={**last.took})
+    for sample in reversed(earlier):
+        for name in _AMOUNTS:
             setattr(summed, name, getattr(summed, name) + getattr(sample, name))
-        for name in ("workers", "longest_call", "backlog", "in_flight", "profile", "ceiling"):
-            setattr(summed, name, getattr(sample, name))
-        summed.full_pipe = sample.full_pipe or summed.full_pipe
-        summed.error = sample.error or summed.error
-        for activity, seconds in sample.time.items():
-            time[activity] += seconds
-        outputs.update(sample.outputs)
-        took.update(sample.took)
-    summed.time, summed.outputs, summed.took = time, dict(outputs), dict(took)
+        summed.full_pipe = summed.full_pipe or sample.full_pipe
+        summed.error = summed.error or sample.error
+        _add(summed.time, sample.time)
+        _add(summed.outputs, sample.outputs)
+        _add(summed.took, sample.took)
+        if sample.commits:
+            summed.commits = sample.commits.plus(summed.commits or Commits())
     return summed
+
+
+def _add(sums: dict[Any, Any], more: Mapping[Any, float]) -> None:
+    for key, amount in more.items():
+        sums[key] = sums.get(key, 0) + amount

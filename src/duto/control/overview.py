@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from msgspec import Struct
 
@@ -10,13 +11,12 @@ from duto.brokers import broker_class
 from duto.brokers.interface import Store
 from duto.constraint.observation import Observed
 from duto.control.catalog import Catalog
-from duto.control.explanation import Explanation, explain
+from duto.control.explanation import Explanation, diagnose_all, explain_all, read_explanation
 from duto.control.locator import Locator
-from duto.control.runs import latest_run
+from duto.control.runs import latest_runs
 from duto.control.status import PipeStatus, Status, read_status
 from duto.errors import UsageError
 from duto.model.batches import PIPE_SUFFIX
-from duto.model.checks import check_whole
 from duto.model.plan import MAX_WORKERS
 
 CLEARING_SECONDS = 60
@@ -39,7 +39,7 @@ class Overview(Struct, kw_only=True):
 def read_overview(locator: Locator, more_pipes: Iterable[str] = ()) -> Overview:
     status = read_status(locator, more_pipes=more_pipes)
     catalog, broker = locator.call(Catalog), broker_class(locator.url)
-    names, specs = catalog.names(), catalog.topology.in_flow_order()
+    names = catalog.names()
     overview = Overview(
         read_at=time.time(),
         broker=broker.title,
@@ -51,10 +51,10 @@ def read_overview(locator: Locator, more_pipes: Iterable[str] = ()) -> Overview:
     )
     if not issubclass(broker, Store):
         return overview
-    run = locator.call(latest_run)
-    overview.explanation = explain(run, specs, names)
-    diagnosis = run.diagnose(specs)
-    measured = diagnosis.model.filters if diagnosis else {}
+    runs = locator.call(partial(latest_runs, catalog))
+    diagnoses = diagnose_all(runs, catalog)
+    overview.explanation = explain_all(runs, diagnoses, catalog, {})
+    measured = {p: f for one in diagnoses.values() if one for p, f in one.model.filters.items()}
     for name, entry in status.filters.items():
         if entry.paused:
             overview.desired[name] = 0
@@ -72,12 +72,7 @@ def predict(locator: Locator, workers: Mapping[str, int]) -> Explanation:
     """What would come of these workers, by filter."""
     if not issubclass(broker := broker_class(locator.url), Store):
         raise UsageError(f"{broker.title} keeps no measurements, so nothing can be predicted.")
-    for count in workers.values():
-        check_whole("Workers", count, 1, MAX_WORKERS)
-    catalog = locator.call(Catalog)
-    changes = {catalog.pipe_of(name): count for name, count in workers.items()}
-    specs = catalog.topology.in_flow_order()
-    return explain(locator.call(latest_run), specs, catalog.names(), changes)
+    return read_explanation(locator, workers)
 
 
 def _desired(observed: Observed | None, pace: float, depth: PipeStatus) -> int:
@@ -85,8 +80,10 @@ def _desired(observed: Observed | None, pace: float, depth: PipeStatus) -> int:
     least = int(claimable + depth.in_flight + depth.delayed > 0)
     if observed is None or observed.profile is None:
         return least
-    spec = observed.spec
-    wanted = min(pace + claimable / CLEARING_SECONDS, spec.rate or math.inf)
-    workers = math.ceil(wanted * observed.profile.service / spec.concurrency)
+    spec, profile = observed.spec, observed.profile
+    if observed.totals.is_failing:  # More workers would only fail faster.
+        return max(least, observed.workers)
+    wanted = min(pace + claimable / CLEARING_SECONDS, (spec.rate or math.inf) / profile.cost)
+    workers = math.ceil(wanted * (profile.service + profile.restart) / spec.concurrency)
     workers = min(workers, spec.useful_workers)
     return max(least, min(workers, observed.ceiling.workers if observed.ceiling else MAX_WORKERS))

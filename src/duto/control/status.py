@@ -13,10 +13,12 @@ from msgspec import Struct
 from duto.brokers.interface import Queue, Store
 from duto.codecs import decode
 from duto.constraint.diagnosis import Diagnosis
+from duto.constraint.model import Limit
 from duto.control.catalog import Catalog, live_runners
+from duto.control.explanation import declared_names, diagnose_all
 from duto.control.locator import Locator
 from duto.control.measurements import Measurements, measure
-from duto.control.runs import latest_run
+from duto.control.runs import latest_runs, specs_by_pipeline
 from duto.control.sources import read_cursors, read_standings
 from duto.model.holds import Hold
 from duto.model.plan import FilterSpec, PipeOptions
@@ -92,6 +94,15 @@ class FilterStatus(Struct, kw_only=True):
     hold: HoldStatus | None = None
 
 
+class PipelineStatus(Struct, kw_only=True):
+    """While it runs."""
+
+    constraint: str | None = None
+    limit: Limit = Limit.UNKNOWN
+    throughput: float | None = None
+    seconds_left: float | None = None
+
+
 class Status(Struct, kw_only=True):
     pipes: dict[str, PipeStatus]
     filters: dict[str, FilterStatus]
@@ -102,7 +113,11 @@ class Status(Struct, kw_only=True):
     loading: int = 0
     """How many of the runners are still loading their filters."""
     constraint: str | None = None
+    """That of the pipeline most in need."""
     seconds_left: float | None = None
+    """Until every pipeline that runs has finished."""
+    pipelines: dict[str, PipelineStatus] = {}
+    """Those that have work for a live runner, by name."""
     shortages: list[str] = []
     """For each broker that is full, or nearly: the cause and the remedy."""
     edited_files: list[str] = []
@@ -140,8 +155,9 @@ def read_status(locator: Locator, more_pipes: Iterable[str] = ()) -> Status:
 
     runners, tallies = locator.call(live_runners), locator.call(_tallies)
     start_errors = {pipe: error for r in runners for pipe, error in r.start_errors.items()}
-    run = locator.call(latest_run)
-    diagnosis = run.diagnose(topology.in_flow_order()) if run.is_live else None
+    runs = locator.call(partial(latest_runs, catalog))
+    diagnoses = diagnose_all({name: run for name, run in runs.items() if run.is_live}, catalog)
+    measured = {p: f for one in diagnoses.values() if one for p, f in one.model.filters.items()}
     status = Status(
         pipes={pipe: _pipe_status(depths[pipe], options[pipe]) for pipe in urls},
         filters={},
@@ -169,18 +185,34 @@ def read_status(locator: Locator, more_pipes: Iterable[str] = ()) -> Status:
         )
         if tallies is None:
             entry.workers = entry.processed = entry.dropped = entry.failed = None
-        if diagnosis and spec.pipe in diagnosis.model.filters:
-            entry.recent = measure(diagnosis.model.filters[spec.pipe])
+        if spec.pipe in measured:
+            entry.recent = measure(measured[spec.pipe])
         if spec.of is not None and spec.pipe in urls:
             region = [pipe for pipe in topology.region(spec) if depths.get(pipe, Depth()).dead]
             locator.connections.call(urls[spec.pipe], partial(_add_groups, entry, region))
-    if diagnosis is not None:
-        narrowest = topology.readers.get(diagnosis.cause.pipe or "")
-        if narrowest is not None:
-            status.constraint = names[narrowest.to[0] if narrowest.seals else narrowest.pipe]
-        if not status.has_unknown_total and not any(f.hold for f in status.filters.values()):
-            status.seconds_left = _seconds_left(diagnosis, depths)
+    _add_pipelines(status, diagnoses, catalog, depths)
     return status
+
+
+def _add_pipelines(
+    status: Status,
+    diagnoses: Mapping[str, Diagnosis | None],
+    catalog: Catalog,
+    depths: Mapping[str, Depth],
+) -> None:
+    pipelines, names = specs_by_pipeline(catalog), catalog.names()
+    times = []
+    for name, diagnosis in diagnoses.items():
+        specs = pipelines[name]
+        entry = status.pipelines[name] = PipelineStatus()
+        if diagnosis is not None:
+            entry.constraint = declared_names(specs, names).get(diagnosis.cause.pipe or "")
+            entry.limit, entry.throughput = diagnosis.cause.limit, diagnosis.throughput
+            entry.seconds_left = _seconds_left(diagnosis, specs, depths)
+        status.constraint = status.constraint or entry.constraint
+        if any(depths.get(spec.pipe, Depth()).load for spec in specs):
+            times.append(entry.seconds_left)
+    status.seconds_left = max(filter(None, times)) if times and all(times) else None
 
 
 def _add_batches(pipe: PipeStatus, batches: PipeStatus) -> None:
@@ -258,15 +290,14 @@ def _add_groups(join: FilterStatus, pipes_with_dead: list[str], broker: Queue) -
     join.open_groups, join.oldest_groups = groups.count, list(shown.values())
 
 
-def _seconds_left(diagnosis: Diagnosis, depths: Mapping[str, Depth]) -> float | None:
-    """All that has yet to pass the constraint, at its pace."""
-    model, narrowest = diagnosis.model, diagnosis.cause.pipe
-    entering = next(iter(model.visits))
-    narrowest = narrowest or entering
-    pace = diagnosis.throughput * model.visits[narrowest]
-    to_come = sum(
-        depth.load * model.visits_from([pipe]).get(narrowest, 0.0)
-        for pipe, depth in depths.items()
-        if pipe in model.filters
-    )
-    return to_come / pace if pace and to_come else None
+def _seconds_left(
+    diagnosis: Diagnosis, specs: list[FilterSpec], depths: Mapping[str, Depth]
+) -> float | None:
+    own = {spec.pipe: depths[spec.pipe] for spec in specs if spec.pipe in depths}
+    has_unknown_total = any(spec.source and own.get(spec.pipe, Depth()).work for spec in specs)
+    # Nothing tells when delayed messages are due, or when dead ones let their keys go on.
+    delayed, load = (sum(getattr(d, state) for d in own.values()) for state in ("delayed", "load"))
+    is_waiting = delayed > load / 4 or any(d.held and not d.work for d in own.values())
+    if has_unknown_total or is_waiting:
+        return None
+    return diagnosis.seconds_left({pipe: depth.load for pipe, depth in own.items()})

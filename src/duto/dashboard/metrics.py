@@ -48,6 +48,20 @@ class _Snapshot(Collector):
         if self._status.runners is not None:
             yield GaugeMetricFamily("duto_runners", "Live runners.", self._status.runners)
             yield from self._filters()
+            yield from self._pipelines()
+
+    def _pipelines(self) -> Iterator[Metric]:
+        limit = GaugeMetricFamily(
+            "duto_pipeline_limit", "1 for what limits a pipeline.", labels=["pipeline", "limit"]
+        )
+        throughput = GaugeMetricFamily(
+            "duto_pipeline_throughput", "Entering messages a second.", labels=["pipeline"]
+        )
+        for name, pipeline in self._status.pipelines.items():
+            limit.add_metric([name, pipeline.limit], 1)
+            if pipeline.throughput is not None:
+                throughput.add_metric([name], pipeline.throughput)
+        yield from (limit, throughput)
 
     def _pipes(self) -> Iterator[Metric]:
         messages = GaugeMetricFamily(
@@ -74,8 +88,9 @@ class _Snapshot(Collector):
             self._overview.desired,
         )
         yield _by_filter("open_groups", "Groups that a join waits for.", each("open_groups"))
-        marks = {name: name == self._status.constraint for name in filters}
-        yield _by_filter("constraint", "1 for the filter that limits the pipeline.", marks)
+        constraints = {pipeline.constraint for pipeline in self._status.pipelines.values()}
+        marks = {name: name in constraints for name in filters}
+        yield _by_filter("constraint", "1 for the filter that limits its pipeline.", marks)
         for field, help in _TOTALS.items():
             yield _by_filter(field, help, each(field), CounterMetricFamily)
         for field, (metric, help) in _RECENT.items():

@@ -31,6 +31,8 @@ class BrokerThread:
         self.name = redact(url)
         self.poll_seconds = self._broker.poll_seconds
         self.is_down = False
+        self.outages = 0
+        """How many have ended."""
         self.has_news = False
         """Another client may have added work since `clear_news`."""
         self._loop = loop
@@ -88,7 +90,7 @@ class BrokerThread:
                     return
                 pause = min(2 * pause, MAX_RETRY_SECONDS)
         if self.is_down:
-            self.is_down = False
+            self.is_down, self.outages = False, self.outages + 1
             log.info("%s answers again, after %s.", self.name, duration(clock.now() - began))
         self._loop.post(partial(then, result))
 

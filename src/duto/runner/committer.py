@@ -2,15 +2,19 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from duto.brokers.interface import Queue, Store
+from duto.constraint.samples import Commits
 from duto.control.sources import attach_states
 from duto.errors import LeaseLost
-from duto.model.bundle import bundled
+from duto.model.bundle import Bundle, bundled, count_of
+from duto.model.envelope import Outgoing
 from duto.model.plan import FilterSpec
-from duto.model.records import Claim, Depth, Lease, Reply, Round
+from duto.model.records import Claim, Delivery, Depth, Lease, Reply, Round
 from duto.runner.broker_thread import BrokerThread
 from duto.runner.headroom import Headroom
 from duto.runner.jobs import CHECK_SECONDS, JobGuard
@@ -20,6 +24,10 @@ from duto.system import clock
 log = logging.getLogger("duto")
 
 RECOVER_SECONDS = 0.2
+CLAIM_SECONDS = 0.5
+"""What a round's claims may take to arrive. On a slow link, more would outlast the lease."""
+TIMED_BYTES = 64 * 1024
+"""A smaller round shows only the link's delay, and not its speed."""
 
 
 class Reader(Protocol):
@@ -40,6 +48,10 @@ class Committer:
         self.has_lease = False
         self.is_finished = False
         """The last round has been answered."""
+        self.commits = Commits()
+        """Running totals."""
+        self._bytes_a_second = math.inf
+        self._body_bytes: dict[str, float] = {}
         self._lease_seconds = lease.seconds
         self._jobs = JobGuard()
         self._readers: dict[str, Reader] = {}
@@ -121,6 +133,7 @@ class Committer:
         self._thread.clear_news()
         self._is_carrying_results, is_count = self.rounds.has_results, self.is_counting
         claims = [claim for reader in self._readers.values() if (claim := reader.claim())]
+        claims = [self._within_link(claim, len(claims)) for claim in claims]
         self._claiming = {claim.pipe for claim in claims}
         forwarded, round = self.rounds.seal(
             claims, self._to_count, recover=recover, last=self._is_finishing
@@ -170,10 +183,32 @@ class Committer:
             self._in_contact_since = now
         self.has_lease, self._broker_time, self._replied_at = True, reply.now, now
         self._round_seconds += (min(now - self._started_at, 1.0) - self._round_seconds) / 4
+        self._measure(round, reply, now - self._started_at)
         self._depths |= reply.depths
         self.rounds.committed(reply.depths)
         for claim in round.claims:
             self._readers[claim.pipe].accept(claim, reply, self._round_seconds, now)
+
+    def _measure(self, round: Round, reply: Reply, seconds: float) -> None:
+        size = _size(round.outputs)
+        for pipe, claimed in reply.claimed.items():
+            size += (claimed_size := _size(claimed))
+            self._body_bytes[pipe] = claimed_size / max(count_of(claimed), 1)
+        outages = self._thread.outages - self.commits.outages
+        self.commits = self.commits.plus(Commits(1, seconds, size, outages))
+        if size > TIMED_BYTES and seconds and not outages:
+            self._bytes_a_second = size / seconds
+        elif seconds < CLAIM_SECONDS / 2:  # So that one slow round is soon forgotten.
+            self._bytes_a_second *= 1.1
+
+    def _within_link(self, claim: Claim, claims: int) -> Claim:
+        most = (
+            self._bytes_a_second * CLAIM_SECONDS / claims / (self._body_bytes.get(claim.pipe) or 1)
+        )
+        if claim.limit <= most:
+            return claim
+        calls = max(1, int(most / claim.call_size))
+        return replace(claim, limit=min(claim.limit, calls * claim.call_size))
 
     def _lose_lease(self, lost: LeaseLost) -> None:
         self.rounds.refused()
@@ -182,3 +217,7 @@ class Committer:
         self.has_lease, self._in_contact_since = False, math.inf
         for reader in self._readers.values():
             reader.forget()
+
+
+def _size(messages: Iterable[Bundle | Delivery | Outgoing]) -> int:
+    return sum([len(m.packed) if isinstance(m, Bundle) else len(m.envelope.body) for m in messages])

@@ -83,6 +83,10 @@ class WorkerPool:
         self._size_reached = min(max(self._size_reached, len(self.serving)), self.target)
         return self._size_reached < self.target and self.start_error is None
 
+    def restarting(self, slots: int) -> int:
+        """How many workers are being replaced, given the slots of those that serve."""
+        return max(0, min(self._size_reached, self.target) - slots // self._spec.concurrency)
+
     def resize(self, target: int) -> None:
         self.target = min(target, len(self._spec.env) or target)
 

@@ -71,6 +71,7 @@ class OutcomeRecorder:
                 successes.append(outcome)
             elif failure.verdict is Verdict.CULPRIT_UNKNOWN:
                 self._note(delivery, outcome.took, Ending.FAILED, failure.error)
+                self._meter.count_failed(failure.error)
                 if not suspects:
                     what = "failed along with others, and they run again in halves"
                     if self._spec.batch:
@@ -177,9 +178,15 @@ class OutcomeRecorder:
             elif not (groups := output.envelope.groups) or groups[0].join != output.pipe:
                 sent[output.pipe] += 1
         self._meter.count_consumed(count, count_of(outputs) - self._groups_opened * count, sent)
+        self._count_cost(done)
         self._back_pressure.observe(done, outputs, sent)
         for pipe in self._spec.to:
             self._destination.change_load(pipe, sent[pipe])
+
+    def _count_cost(self, messages: Claimed) -> None:
+        if self._spec.rate and not self._spec.source:
+            costs = [len(m) if isinstance(m, Bundle) else m.envelope.cost or 1 for m in messages]
+            self._meter.count_cost(sum(costs))
 
     def _measured(self, done: Claimed, outputs: list[Outgoing | Bundle]) -> int:
         return count_of(done)
@@ -217,8 +224,12 @@ class OutcomeRecorder:
             retried = Ending.FAILED if is_charged else Ending.DEFERRED
             ending = Ending.DEAD if isinstance(fate, Death) else retried
             self._history.unfinished(delivery, attempt, took, ending, failure.error)
+        self._count_cost([delivery])
         if is_charged:
             self._home.tally(self._spec.declared_pipe, failed=1)
+            self._meter.count_failed(failure.error)
+        else:
+            self._meter.count_deferred()
         if isinstance(fate, Death):
             self._add_dead_letter(fate)
             return
@@ -236,7 +247,7 @@ class OutcomeRecorder:
 
     def _bury(self, death: Death) -> None:
         self._source.add_dead_letter(self._spec.pipe, death)
-        self._meter.count_consumed(1, 0, {})
+        self._meter.count_dead()
         self._count_for_run("dead", [death.delivery])
         what = "is a dead letter"
         self._failures.add(logging.ERROR, death.delivery, what, death.error, death.traceback)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from duto.constraint.samples import FilterSample
+from duto.constraint.samples import Commits, FilterSample
 from duto.control.holds import Change, change_hold
 from duto.loading.versions import CodeVersions
 from duto.model.holds import Hold
@@ -62,6 +62,7 @@ class RunningFilter:
         destination = committers[plan.output_url(spec)]
         self._destination = destination.rounds
         self._meter = Meter(spec)
+        self._commits = Commits()
         self._back_pressure = BackPressure(
             plan, spec, destination.rounds, destination.is_down, around.schedulers
         )
@@ -171,7 +172,8 @@ class RunningFilter:
         self.pool.resize(0)
 
     def pass_time(self, seconds: float) -> None:
-        self._meter.pass_time(seconds, self._scheduler.slots)
+        slots = self._scheduler.slots
+        self._meter.pass_time(seconds, slots, self.pool.restarting(slots.busy + slots.idle))
 
     def dispatch(self, now: float) -> None:
         self._scheduler.dispatch(self.pool.serving, now)
@@ -219,7 +221,12 @@ class RunningFilter:
     def sample(self, now: float) -> FilterSample:
         sample = self._meter.take(self._source.depth(self.spec.pipe), self.pool.new_usage())
         sample.backlog += self._scheduler.waiting
-        sample.error = self._holds.error if self._holds.is_active else None
+        if self._holds.is_active:
+            sample.error = self._holds.error
+        sample.load_seconds, sample.runners = self.pool.load_seconds, self._back_pressure.runners
+        if not sample.is_idle:
+            sample.commits = self._source.commits.since(self._commits)
+        self._commits = self._source.commits
         sample.longest_call = self._scheduler.longest_call(now)
         sample.is_shared = self.is_shared
         sample.workers, sample.is_starting = self.pool.target, self.pool.is_growing

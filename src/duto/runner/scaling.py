@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import socket
 import time
 from collections import deque
@@ -37,7 +38,7 @@ class Scaling:
         self.samples: deque[Sample] = deque(maxlen=60)
         self._filters = filters
         self._budget = budget or default_budget()
-        self._allocator = Allocator(plan, [f.spec for f in filters.values()], self._budget)
+        self._allocator = Allocator(plan, self._budget)
         self._scaled: Mapping[str, int] = {}
         self._idle_samples = 0
         self.begin()
@@ -90,6 +91,8 @@ class Scaling:
             runner_cpu=self._own_cpu - own_cpu,
             spare_bytes=resources.spare_memory(),
             filters={pipe: filter.sample(now) for pipe, filter in self._filters.items()},
+            pid=os.getpid(),
+            skew=broker_time - clock.wall(),
         )
 
     def _apply(self, workers: Mapping[str, int], reason: str) -> None:
