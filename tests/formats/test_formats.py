@@ -14,7 +14,7 @@ from duto.brokers.transports.msmq import runtime
 from duto.constraint.samples import JOURNAL, Sample
 from duto.control.catalog import Catalog
 from duto.model.records import Depth, ForwardedHop
-from tests.brokers.conformance.holder import Holder, message, settles_at, texts
+from tests.brokers.conformance.holder import Holder, debounced_message, message, settles_at, texts
 from tests.brokers.transports.msmq import standin
 from tests.formats.fixtures import FILES, VERSIONS, contents, load, restore
 from tests.formats.make import LARGE, PIPELINE, fill
@@ -76,6 +76,23 @@ def test_a_store_keeps_jobs_only_once_it_is_upgraded(restored):
         project.app.job("nobody")
     eventually(lambda: store.upgrade(lambda *_: None))
     assert project.app.pipe("new").submit("text").status().pending == 1
+
+
+def test_a_store_is_fair_and_debounces_only_once_it_is_upgraded(restored):
+    _, store, _ = restored
+    debounced = [debounced_message("late", pipe="plain")]
+    store.set_fair("plain", False)
+    for refused in (
+        lambda: store.set_fair("plain", True),
+        lambda: store.send(debounced),
+        lambda: store.forward([ForwardedHop("far", "new", debounced)]),
+    ):
+        with pytest.raises(duto.UsageError, match="duto migrate"):
+            refused()
+    eventually(lambda: store.upgrade(lambda *_: None))
+    store.set_fair("plain", True)
+    store.send([*debounced, message("small", "plain", key="tenant")])
+    assert texts(Holder(store).claim(2, "plain"))[1] == "small"
 
 
 def assert_blob_opens(project):

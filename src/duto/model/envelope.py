@@ -15,6 +15,7 @@ MAX_BLOB_BYTES = 2048 * MIB
 MAX_KEY_BYTES = 1000
 MAX_HEADER_BYTES = 64 * 1024
 MAX_HINT_BYTES = 500
+MAX_ERROR_CHARACTERS = 2000
 MAX_NESTING = 200
 DEFAULT_PRIORITY = 3
 MAX_PRIORITY = 7
@@ -105,6 +106,8 @@ def is_sound(envelope: Envelope, times: tuple[float, ...], counts: tuple[int, ..
         and len((envelope.hint or "").encode()) <= MAX_HINT_BYTES
         and 0 <= envelope.priority <= MAX_PRIORITY
         and (envelope.ttl is None or 0 < envelope.ttl < math.inf)
+        and (envelope.cost is None or 0 < envelope.cost < math.inf)
+        and len(envelope.error or "") <= MAX_ERROR_CHARACTERS
         and (envelope.groups, envelope.original) == (None, None)
         and all(0 <= at < END_OF_TIME for at in (envelope.sent_at, *times))
         and all(0 <= count < 2**30 for count in counts)

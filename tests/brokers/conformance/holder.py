@@ -13,6 +13,10 @@ def message(body, pipe="in", delay=0.0, id=None, **fields):
     return Outgoing(pipe, Envelope(id, id, str(body).encode(), TEXT, **fields), delay)
 
 
+def debounced_message(body, seconds=600.0, key="k", pipe="in"):
+    return Outgoing(pipe, message(body, key=key).envelope, debounce=seconds)
+
+
 def texts(items):
     return [getattr(item, "envelope", item).body.decode() for item in deliveries(items)]
 

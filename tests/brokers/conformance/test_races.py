@@ -11,7 +11,7 @@ import pytest
 from duto.errors import LeaseLost
 from duto.model.envelope import Membership
 from duto.model.records import Claim, Depth, ForwardedHop, PutBack, Settlement, Tally
-from tests.brokers.conformance.holder import Holder, depth, message, texts
+from tests.brokers.conformance.holder import Holder, debounced_message, depth, message, texts
 from tests.project import PATIENCE
 
 pytestmark = pytest.mark.needs("store")
@@ -200,6 +200,39 @@ def test_racing_runners_never_pass_a_limit_of_calls(broker, connect):
         assert sorted(map(len, held)) == [0, 0, 1, 2]
         for runner, claimed in zip(runners, held, strict=True):
             runner.finish(claimed)
+
+
+def test_racing_runners_keep_to_each_keys_limit_and_strand_nothing(broker, connect):
+    keys, length, finished = "abc", 20, []
+    slots = {key: threading.Semaphore(2) for key in keys}
+    broker.set_fair("in", True)
+
+    def send(key):
+        sender = connect()
+        for n in range(length):
+            sender.send([message(n, key=key)])
+
+    def work():
+        runner = Holder(connect())
+        for _ in until(lambda: len(finished) == len(keys) * length):
+            claimed = runner.exchange(claims=[Claim("in", 4, limit_per_key=2)]).claimed
+            held = [slots[delivery.envelope.key] for delivery in claimed.get("in", [])]
+            assert all(slot.acquire(blocking=False) for slot in held)
+            time.sleep(0.002)
+            for slot in held:
+                slot.release()
+            runner.finish(claimed.get("in", []))
+            finished.extend(held)
+
+    race(*[lambda key=key: send(key) for key in keys], work, work, work)
+    assert depth(broker) == Depth()
+
+
+def test_racing_debounced_sends_leave_one(broker, connect):
+    senders = [connect() for _ in range(4)]
+    for n in range(10):
+        race(*[lambda s=s, n=n: s.send([debounced_message("a", key=str(n))]) for s in senders])
+    assert depth(broker) == Depth(delayed=10)
 
 
 def test_a_commit_that_races_its_recovery_lands_whole_or_not_at_all(broker, connect):

@@ -169,6 +169,9 @@ class Machine(RuleBasedStateMachine):
             assert reply == expected
         else:
             compare_replies(reply, expected, round, is_repeat=round is client.unanswered)
+        if round is not client.unanswered and not isinstance(reply, tuple):
+            for pipe in {claim.pipe for claim in round.claims}:
+                assert self.subject.lanes(pipe) <= self.model.lanes_needed(pipe)
         client.unanswered = None
         if expected == (LeaseLost,) or (round.last and not isinstance(expected, tuple)):
             client.lease, client.number, client.held = self.lease(round.lease.is_runner), 0, []

@@ -47,6 +47,10 @@ class Subject:
     def set_time(self, now):
         self._admin.execute("UPDATE public.model_clock SET now = %s", [now])
 
+    def lanes(self, pipe):
+        query = f"SELECT FROM {self._url.partition('namespace=')[2]}.lanes WHERE pipe = %s"
+        return self._admin.execute(query, [pipe]).rowcount
+
     def plant_fault(self):
         """Recovery forgets to add a strike."""
         self._replace("strikes = strikes + _strike", "strikes = strikes")

@@ -51,6 +51,10 @@ class Subject:
                 admin.unlink(*expired)
                 admin.zrem(expiries, *expired)
 
+    def lanes(self, pipe):
+        with self._admin() as admin:
+            return admin.hlen(f"{self._prefix}pipe:{pipe}:lanes")
+
     def plant_fault(self):
         """Recovery gives no strike to the messages of a runner that died."""
         self._edit_script("marks.strikes + 1", "marks.strikes")

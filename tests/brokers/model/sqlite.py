@@ -1,5 +1,10 @@
 """SQLite, as the state machine needs a store: on a clock that it sets, and with a fault to find."""
 
+from contextlib import closing
+
+import apsw
+
+from duto.brokers import SQLITE_PREFIX
 from duto.brokers.stores.sqlite import SqliteStore
 from duto.brokers.stores.sqlite.pipes import Pipes
 
@@ -19,6 +24,11 @@ class Subject:
 
     def set_time(self, now):
         self._now = now
+
+    def lanes(self, pipe):
+        query = "SELECT count(*) FROM lanes JOIN pipe_state AS p ON pipe = id WHERE p.name = ?"
+        with closing(apsw.Connection(self._url.removeprefix(SQLITE_PREFIX))) as db:
+            return db.execute(query, (pipe,)).get
 
     def plant_fault(self):
         """The count that a capacity is checked against never falls."""

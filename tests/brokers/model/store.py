@@ -438,6 +438,14 @@ class ModelStore(Store):
     def _lane(self, message):
         return self._lanes[message.pipe][message.envelope.key]
 
+    def lanes_needed(self, pipe):
+        """How many keys a store may keep state for, after a claim."""
+        if pipe not in self._lanes:
+            return 0
+        rested = self._clock() - RATE_BURST_SECONDS
+        in_debt = {key for key, lane in self._lanes[pipe].items() if lane.spent_until > rested}
+        return len(in_debt | {m.envelope.key for m in self.messages if m.pipe == pipe})
+
     def _is_within(self, message, limit):
         key = message.envelope.key
         running = [m for m in self._find(message.pipe, "in_flight") if m.envelope.key == key]

@@ -26,7 +26,7 @@ from duto.brokers.stores.postgres import session, vacuum
 from duto.errors import BrokerError, BrokerUnavailable, Conflict, DutoError, LeaseLost, UsageError
 from duto.model.envelope import MIB, Membership
 from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement, Value, Write
-from tests.brokers.conformance.holder import Holder, depth, message, texts
+from tests.brokers.conformance.holder import Holder, debounced_message, depth, message, texts
 from tests.brokers.conformance.test_races import race, until
 from tests.project import Project, eventually
 from tests.servers.postgres import PASSWORD, PgBouncer, Postgres
@@ -662,6 +662,27 @@ def test_a_committed_send_comes_before_later_ones(broker, runner, application):
     assert broker.send([message("no room")], 2) == []
     assert texts(broker.peek("in")) == ["1", "2"]
     assert texts(runner.claim()) == ["1"]
+
+
+def test_a_callers_messages_join_a_pipe_that_became_fair(broker, runner, application):
+    caller = application()
+    broker.send_within(caller, [message(f"none{n}") for n in range(3)])
+    broker.send_within(caller, [message(name, key="k") for name in ("k0", "k1")])
+    broker.set_fair("in", True)
+    caller.commit()
+    assert texts(runner.claim()) == ["none0", "k0", "none1", "k1", "none2"]
+
+
+def test_callers_debounce_with_each_other_and_with_senders(broker, runner, application):
+    caller = application(autocommit=True)
+    broker.set_fair("in", True)
+    broker.set_ordered("in", True)
+    broker.send([debounced_message("replaced", key=key) for key in "ab"])
+    for name in ("a1", "a2", "b1"):
+        broker.send_within(caller, [debounced_message(name, 0.001, key=name[0])])
+    broker.send([debounced_message("b2", 0.001, key="b")])
+    eventually(lambda: depth(broker) == Depth(ready=2))
+    assert texts(runner.claim()) == ["a2", "b2"]
 
 
 def test_callers_with_one_dedupe_key_get_one_id(server, broker, connect, application, background):

@@ -37,7 +37,7 @@ from duto.model.records import (
     Write,
     deliveries,
 )
-from tests.brokers.conformance.holder import Holder, depth, message, texts
+from tests.brokers.conformance.holder import Holder, debounced_message, depth, message, texts
 from tests.project import eventually
 from tests.servers import free_port
 from tests.servers.redis import RedisServer
@@ -367,6 +367,10 @@ def lasting_keys(admin):
 
 
 def test_empty_pipes_leave_only_fixed_state(broker, runner, admin):
+    broker.set_fair("work", True)
+    broker.send([debounced_message("a", pipe="work"), message("b", "last", cost=2.0)])
+    broker.purge("work", None)
+    runner.finish(runner.claim(pipe="last"), pipe="last")
     broker.set_ordered("in", True)
     broker.send([message(n, delay=600.0 * (n == 3), key="k", dedupe=str(n)) for n in range(4)])
     broker.forward([ForwardedHop("far", "1", [message("plain"), message("plain")])])
@@ -379,7 +383,7 @@ def test_empty_pipes_leave_only_fixed_state(broker, runner, admin):
     broker.delete_dead("in", None)
     broker.purge("in", None)
     broker.purge("work", None)
-    states = {f"duto:pipe:{pipe}:state" for pipe in ("in", "work", "join")}
+    states = {f"duto:pipe:{pipe}:state" for pipe in ("in", "work", "join", "last")}
     assert lasting_keys(admin) == {"duto:store", "duto:pipes", *states}
 
 

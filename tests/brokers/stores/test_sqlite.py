@@ -5,7 +5,7 @@ import pytest
 
 from duto.brokers.stores.sqlite import store
 from duto.errors import BrokerError
-from duto.model.records import Depth
+from duto.model.records import Claim, Depth
 from tests.brokers.conformance.holder import Holder, depth, message
 from tests.project import eventually
 
@@ -48,6 +48,21 @@ def test_a_claim_does_not_read_the_delayed_messages(broker):
     with_one = steps_to_claim_one(broker)
     broker.send([message("later", delay=3600) for _ in range(5000)])
     assert steps_to_claim_one(broker) < 2 * with_one
+
+
+def test_a_fair_claim_reads_neither_waiting_keys_nor_a_keys_backlog(broker):
+    runner = Holder(broker)
+
+    def claim(limit):
+        return runner.exchange(claims=[Claim("in", limit, limit_per_key=1)]).claimed["in"]
+
+    broker.set_fair("in", True)
+    broker.send([message("a", key="first")])
+    with_one = steps_of(broker, lambda: claim(1))
+    broker.send([message(n, key=f"full {n % 500}") for n in range(1000)])
+    assert len(claim(1000)) == 500
+    broker.send([message(n, key="long" if n < 1000 else str(n)) for n in range(2000)])
+    assert steps_of(broker, lambda: claim(1)) < 2 * with_one
 
 
 def test_more_messages_than_one_bite_fall_due_together(broker, runner):

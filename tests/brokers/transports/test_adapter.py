@@ -3,9 +3,11 @@
 import pytest
 
 from duto.brokers.transports.msmq import runtime
+from duto.model.envelope import MAX_ERROR_CHARACTERS
 from duto.model.records import Depth, Value, Write
 from tests.brokers.conformance.holder import message, settles_at, texts
 from tests.brokers.transports.msmq.standin import Msmq
+from tests.project import eventually
 
 
 @pytest.fixture(params=["rabbitmq", "azure", "msmq"])
@@ -32,6 +34,41 @@ def test_messages_that_share_an_id_stay_apart_in_every_state(broker, runner):
     assert broker.retry_dead("in", ["reused"]) == 3
     settles_at(broker, Depth(ready=3))
     assert sorted(texts(broker.peek("in"))) == bodies
+
+
+def test_a_cost_and_an_error_survive_a_retry_and_a_death(broker, runner):
+    error = "\0\n'é" + "😀" * (MAX_ERROR_CHARACTERS - 4)
+    broker.send([message("a", cost=0.1, error=error)])
+    [sent] = runner.gather(1)
+    sent.attempts = 1
+    runner.put_back(sent)
+    [retried] = runner.gather(1)
+    runner.bury(retried)
+    [letter] = eventually(lambda: list(broker.dead_letters("in")))
+    assert {(e.envelope.cost, e.envelope.error) for e in (sent, retried, letter)} == {(0.1, error)}
+    assert letter.error == "broken"
+
+
+def test_a_retry_may_wait_for_weeks(broker, runner):
+    broker.send([message("a")])
+    runner.put_back(*runner.gather(1), delay=20 * 24 * 3600.0)
+    settles_at(broker, Depth(delayed=1))
+    assert runner.claim() == []
+
+
+def test_retries_that_are_due_do_not_starve_a_new_message(broker, runner):
+    broker.send([message("retry") for _ in range(4)])
+    for delivery in runner.gather(4):
+        runner.put_back(delivery, delay=0.01)
+    broker.send([message("new")])
+    settles_at(broker, Depth(ready=5))
+    for _ in range(5):
+        [delivery] = runner.gather(1)
+        if texts([delivery]) == ["new"]:
+            break
+        runner.put_back(delivery, delay=0.01)
+        settles_at(broker, Depth(ready=5))
+    assert texts([delivery]) == ["new"]
 
 
 def test_a_purge_by_id_counts_every_message_with_it_however_far_apart(broker):

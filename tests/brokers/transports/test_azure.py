@@ -210,6 +210,13 @@ def test_a_delay_may_be_longer_than_azure_hides_a_message(broker, runner, servic
     assert depth(broker) == Depth(delayed=2)
 
 
+def test_an_error_is_cut_to_fit_beside_the_largest_body(broker, runner):
+    broker.send([message("x" * broker.max_body_bytes, error="😀" * 2000)])
+    [delivery] = runner.gather(1)
+    assert set(delivery.envelope.error) == {"😀"}
+    assert 1500 < len(delivery.envelope.error) < 2000
+
+
 def test_a_newer_format_is_refused_and_kept(broker, runner, foreign):
     foreign.send_message("duto2:AAAA")
     with pytest.raises(BrokerError, match=r"format 2.*Upgrade Duto"):

@@ -15,6 +15,7 @@ from duto.brokers.transports.azure import wire
 from duto.brokers.transports.azure.address import Address
 from duto.brokers.transports.azure.client import PAGE, PARALLEL, Client
 from duto.brokers.transports.transport import Addition, Commit, Held, Purpose, Stored, Transport
+from duto.brokers.transports.turns import Turns
 from duto.errors import BrokerError
 from duto.model.envelope import Envelope
 from duto.model.records import Claim, Depth, Lease
@@ -50,6 +51,7 @@ class AzureTransport(Transport):
         self._lease = Lease("", 0.0)
         self._held: dict[str, Held] = {}
         """By Azure's own id."""
+        self._turns = Turns()
         self._unreleased: list[Held] = []
         """What a scan hid and could not put back."""
 
@@ -109,12 +111,14 @@ class AzureTransport(Transport):
 
     def _claim(self, claim: Claim, taken: list[Held]) -> None:
         queues, left = self._address.queues(claim.pipe), min(claim.limit, MAX_CLAIM)
-        for queue in queues.later, queues.main:
+        for queue in self._turns.order(claim.pipe, queues.later, queues.main):
             while (wanted := min(left, PAGE)) > 0:
                 page = self._receive(claim.pipe, queue, wanted, self._lease.seconds)
                 if page is None and queue == queues.main and self._lease.is_runner:
                     self._client.create(queue)  # For other programs to send to.
                 left -= len(page or ())
+                if page:
+                    self._turns.note(claim.pipe, from_later=queue == queues.later)
                 now = self.now()
                 taken += [held for held in page or () if held.stored.due_at <= now]
                 early = [held for held in page or () if held.stored.due_at > now]
@@ -188,7 +192,8 @@ class AzureTransport(Transport):
                 raise
             # Its call is over, and to refuse it now would stop every runner that repeats the hop.
             log.warning("An output became a dead letter of %r. %s", new.pipe, unfit)
-            kept = envelope if wire.fits(envelope) else replace(envelope, headers=None)
+            kept = wire.with_error_to_fit(envelope)
+            kept = kept if wire.fits(kept) else replace(kept, headers=None)
             letter = Stored(kept, error=str(unfit), died_at=envelope.sent_at)
             self._client.post(queues.dead, wire.wrap(letter))
 

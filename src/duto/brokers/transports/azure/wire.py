@@ -6,6 +6,7 @@ from base64 import b64decode, b64encode
 
 import msgspec
 from azure.storage.queue import QueueMessage
+from msgspec.structs import replace
 
 from duto.brokers.transports.transport import Addition, Stored, refuse_newer_format
 from duto.errors import UsageError
@@ -33,6 +34,13 @@ def fits(envelope: Envelope) -> bool:
     return len(pack(envelope)) <= MAX_ENVELOPE_BYTES
 
 
+def with_error_to_fit(envelope: Envelope) -> Envelope:
+    """The copy of a dead letter may have little room to say why that died."""
+    if envelope.error and (excess := len(pack(envelope)) - MAX_ENVELOPE_BYTES) > 0:
+        return replace(envelope, error=envelope.error.encode()[:-excess].decode(errors="ignore"))
+    return envelope
+
+
 def hidden_for(delay: float) -> int:
     return min(math.ceil(delay), MAX_HIDDEN_SECONDS)
 
@@ -48,7 +56,7 @@ def wrap(stored: Stored) -> str:
 
 
 def write(message: Addition, bodies: str) -> str:
-    envelope = message.stored.envelope
+    envelope = with_error_to_fit(message.stored.envelope)
     if bodies == "envelope":
         if not fits(envelope):
             raise Unfit("its body, key and headers take over 47 KiB. Send fewer headers")

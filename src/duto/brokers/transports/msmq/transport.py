@@ -18,6 +18,7 @@ from duto.brokers.transports.msmq.address import Address
 from duto.brokers.transports.msmq.client import Client, Place
 from duto.brokers.transports.msmq.wire import Properties
 from duto.brokers.transports.transport import Addition, Commit, Held, Purpose, Stored, Transport
+from duto.brokers.transports.turns import Turns
 from duto.errors import UsageError
 from duto.model.envelope import MSGPACK, Envelope, new_id, pack
 from duto.model.records import CLAIM_BYTES, Claim, Depth, Lease
@@ -37,6 +38,7 @@ class MsmqTransport(Transport):
         self._transactional: dict[str, bool] = {}
         self._held: dict[str, set[str]] = defaultdict(set)
         """MSMQ's own ids, by pipe."""
+        self._turns = Turns()
 
     @cached_property
     def _client(self) -> Client:
@@ -80,6 +82,8 @@ class MsmqTransport(Transport):
                 page = _page(self._ready(claim.pipe, delays), claim.limit)
                 held.update(one.handle.id for one in page)
                 taken += page
+                if page:
+                    self._turns.note(claim.pipe, from_later=page[-1].handle.queue != claim.pipe)
             if delays:
                 ready_in[claim.pipe] = min(delays)
         return ready_in
@@ -115,8 +119,8 @@ class MsmqTransport(Transport):
                 delays.append(left)
             return left <= 0 and message.id not in held
 
-        yield from self._scan(pipe, LATER, is_due)
-        yield from self._scan(pipe, "", lambda message: message.id not in held)
+        for side in self._turns.order(pipe, LATER, ""):
+            yield from self._scan(pipe, side, is_due if side else lambda m: m.id not in held)
 
     def _scan(self, pipe: str, side: str, keep: wire.Choice) -> Generator[Held, None, None]:
         with closing(self._client.scan(pipe + side, keep, bodies=True)) as found:

@@ -16,6 +16,7 @@ from duto.model.envelope import (
     DEFAULT_PRIORITY,
     END_OF_TIME,
     JSON,
+    MAX_ERROR_CHARACTERS,
     MAX_HEADER_BYTES,
     MAX_HINT_BYTES,
     MAX_KEY_BYTES,
@@ -86,7 +87,7 @@ class Received(NamedTuple):
 def properties_of(stored: Stored) -> BasicProperties:
     envelope = stored.envelope
     if stored.died_at:
-        is_crowded = len(pack(envelope.headers)) > CROWDED_BYTES
+        is_crowded = len(pack((envelope.headers, envelope.error))) > CROWDED_BYTES
         stored = stored.shortened(ERROR_BYTES + (0 if is_crowded else TRACEBACK_BYTES))
     id_fits = len(envelope.id.encode()) <= SHORT_STRING_BYTES
     marks = {
@@ -98,6 +99,8 @@ def properties_of(stored: Stored) -> BasicProperties:
         "duto-ttl": envelope.ttl and max(1, _microseconds(envelope.ttl)),
         "duto-blob": envelope.blob,
         "duto-hint": envelope.hint,
+        "duto-cost": envelope.cost and repr(envelope.cost),
+        "duto-cause": envelope.error,
         "duto-attempts": stored.attempts or None,
         "duto-strikes": stored.strikes or None,
         "duto-alone": 1 if stored.alone else None,
@@ -121,7 +124,7 @@ def properties_of(stored: Stored) -> BasicProperties:
 def read(message: Received) -> Stored:
     """Any program may have published it, so nothing in it is trusted to have the right type."""
     header, id = message.headers.get, message.id or new_id()
-    key, priority = header("duto-key"), header("duto-priority")
+    key, priority, cause = header("duto-key"), header("duto-priority"), header("duto-cause")
     if not isinstance(priority, int) or not 0 <= priority <= MAX_PRIORITY:
         priority = DEFAULT_PRIORITY
     sent_at = _number(header("duto-sent-at")) / 1e6 or message.properties.timestamp
@@ -138,6 +141,8 @@ def read(message: Received) -> Stored:
         ttl=_number(header("duto-ttl")) / 1e6 or None,
         blob=_name(header("duto-blob")),
         hint=_name(header("duto-hint"), MAX_HINT_BYTES),
+        cost=_cost(header("duto-cost")),
+        error=cause[:MAX_ERROR_CHARACTERS] if isinstance(cause, str) else None,
     )
     return Stored(
         envelope,
@@ -192,6 +197,14 @@ def _name(value: object, most_bytes: int = MAX_KEY_BYTES) -> str | None:
 
 def _number(value: object) -> int:
     return int(value) if isinstance(value, int) and value > 0 else 0
+
+
+def _cost(value: object) -> float | None:
+    """It travels as text, since pika writes no floats."""
+    with suppress(ValueError):
+        if isinstance(value, str) and 0 < float(value) < math.inf:
+            return float(value)
+    return None
 
 
 def _microseconds(seconds: float) -> int:
