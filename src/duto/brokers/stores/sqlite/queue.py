@@ -15,7 +15,7 @@ from duto.brokers.interface import LONGEST_DEBOUNCE, RENUMBERED_BYTES, too_old_t
 from duto.brokers.stores.ranges import Range, ranges_of, runs
 from duto.brokers.stores.sqlite.bundles import Place, cut, isolate, put, unpack_bundle
 from duto.brokers.stores.sqlite.groups import Groups
-from duto.brokers.stores.sqlite.lanes import Lanes, as_json, lane_of
+from duto.brokers.stores.sqlite.lanes import Lanes, lane_of
 from duto.brokers.stores.sqlite.pipes import PipeRow, Pipes
 from duto.brokers.stores.sqlite.schema import DEAD, DELAYED, HELD, IN_FLIGHT, READY
 from duto.model.bundle import Bundle, one_by_one
@@ -184,22 +184,20 @@ class Queues:
 
     def _arrive_anew(self, pipe: PipeRow, retries: list[tuple[int, int]]) -> None:
         """Make these delayed rows ready under new numbers. In `keyed` those are negative."""
-        values = {"pipe": pipe.id, "first": self._pipes.next_number(pipe), "rows": as_json(retries)}
-        self._db.execute(
-            "UPDATE messages SET seq = :first + key FROM json_each(:rows) WHERE seq = value ->> 1;"
-            f"UPDATE queue SET state = {READY}, place = -priority, due = 0, seq = :first + key "
-            f"FROM json_each(:rows) WHERE pipe = :pipe AND state = {DELAYED} "
-            "AND place = value ->> 0 AND seq = value ->> 1",
-            values,
+        numbered = list(enumerate(retries, self._pipes.next_number(pipe)))
+        self._db.executemany(
+            f"UPDATE queue SET state = {READY}, place = -priority, due = 0, seq = ? "
+            f"WHERE pipe = ? AND state = {DELAYED} AND place = ? AND seq = ?",
+            [(new, pipe.id, *row) for new, row in numbered],
         )
+        moves = [(new, old) for new, (_, old) in numbered]
+        self._db.executemany("UPDATE messages SET seq = ? WHERE seq = ?", moves)
         if pipe.ordered:
-            rows = self._db.execute("SELECT * FROM messages WHERE seq >= :first", values)
+            rows = self._db.execute("SELECT envelope FROM messages WHERE seq >= ?", moves[0][:1])
+            keys = [unpack(packed).key for (packed,) in rows]
             self._db.executemany(
-                "UPDATE keyed SET seq = ?1 WHERE pipe = ?2 AND key = ?3 AND seq IN (?4, -?4)",
-                [
-                    (-new, pipe.id, unpack(packed).key, old)
-                    for (new, packed), (_, old) in zip(rows, retries, strict=True)
-                ],
+                "UPDATE keyed SET seq = -?1 WHERE seq IN (?2, -?2) AND pipe = ?3 AND key = ?4",
+                [(*move, pipe.id, key) for move, key in zip(moves, keys, strict=True)],
             )
 
     def finish(self, name: str, lease: int, done: Sequence[Delivery | Bundle]) -> None:

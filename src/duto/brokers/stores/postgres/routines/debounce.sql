@@ -33,8 +33,8 @@ BEGIN
     _last := (SELECT seq FROM messages WHERE ctid = _latest);
     _ahead := (
         SELECT seq FROM messages
-        WHERE pipe = _pipe AND key = _key AND has_turn = false AND seq < _last
-        ORDER BY seq DESC LIMIT 1);
+        WHERE pipe = _pipe AND key = _key AND has_turn IS NOT NULL AND NOT has_turn AND seq < _last
+        ORDER BY has_turn, seq DESC LIMIT 1);
     UPDATE messages SET
         seq = least(seq, (SELECT min(n) FROM unnest(_seqs) AS n WHERE n > coalesce(_ahead, 0))),
         debounced_since = least(debounced_since, _since),

@@ -125,12 +125,16 @@ function Jobs.commit()
   write_all('ZADD', JOB_EXPIRIES, expiries)
 end
 
+-- Thousands of jobs may share one.
+local deaths_read = {}
+
 local function death_of(id)
   local from, to = '[' .. id .. ' ', '(' .. id .. '!'
   local member = call('ZRANGEBYLEX', JOB_DEATHS, from, to, 'LIMIT', 0, 1)[1]
   if not member then return false end
   local name, ticket = member:match('(%S+) (%S+)$')
-  local death = read_packed(Pipes.open(name).deaths, ticket)
+  local death = deaths_read[name .. ticket] or read_packed(Pipes.open(name).deaths, ticket)
+  deaths_read[name .. ticket] = death
   return { name, death.error, death.traceback }
 end
 
