@@ -79,7 +79,9 @@ class Claims:
 
     def take(self, claim: Claim, lease: int, reply: Reply, *, is_runner: bool) -> None:
         pipe, wanted = self._pipes[claim.pipe], claim.limit
-        if claim.rate is None and not pipe.fair and not self._has_waiting(pipe):
+        # Most claims of a small round find nothing, and one query tells which.
+        has_ready, next_due = self._db.execute(_PROBE, (pipe.id,)).get
+        if not (has_ready or next_due or claim.rate or pipe.fair):
             return
         if claim.calls is not None:
             wanted = min(wanted, self._room_in_slots(pipe, lease, claim.calls, claim.call_size))
@@ -87,7 +89,9 @@ class Claims:
         spent_until = max(pipe.rate_spent_until, self._now - RATE_BURST_SECONDS)
         credit = math.inf if claim.rate is None else (self._now - spent_until) * claim.rate
         handout = Handout(wanted, credit, is_runner=is_runner)
-        self._queues.wake_due(pipe)
+        if next_due is not None and next_due <= self._now:
+            self._queues.wake_due(pipe)
+            _, next_due = self._db.execute(_PROBE, (pipe.id,)).get
         if pipe.fair:
             self._take_in_turns(pipe, claim, lease, handout)
         elif handout.room:
@@ -98,14 +102,11 @@ class Claims:
                 spent_until = pipe.rate_spent_until = spent_until + handout.cost / claim.rate
                 self._pipes.save(pipe)
         if handout.count < wanted:
-            soonest = spent_until if handout.cost > credit else self._next_due(pipe)
+            if pipe.fair and (rested_at := self._lanes.rested_at(pipe)):
+                next_due = min(next_due or math.inf, rested_at)
+            soonest = spent_until if handout.cost > credit else next_due
             if soonest is not None:
                 reply.ready_in[claim.pipe] = max(0.0, soonest - self._now)
-
-    def _has_waiting(self, pipe: PipeRow) -> bool:
-        """Ready or delayed. Most claims of a small round find neither."""
-        query = f"SELECT 1 FROM queue WHERE pipe = ? AND state <= {DELAYED} LIMIT 1"
-        return bool(self._db.execute(query, (pipe.id,)).get)
 
     def _room_in_slots(self, pipe: PipeRow, lease: int, calls: int, call_size: int) -> int:
         """How many more messages this lease may hold, if all together may make so many calls."""
@@ -117,13 +118,8 @@ class Claims:
         ).get
         return max(0, calls * call_size - int(used))
 
-    def _next_due(self, pipe: PipeRow) -> float | None:
-        query = f"SELECT min(place) / 1000.0 FROM queue WHERE pipe = ? AND state = {DELAYED}"
-        times = self._db.execute(query, (pipe.id,)).get, pipe.fair and self._lanes.rested_at(pipe)
-        return min(filter(None, times), default=None)
-
     def _take_oldest(self, pipe: PipeRow, lease: int, handout: Handout) -> None:
-        if not self._read_at_once(pipe, handout):
+        if not self._read_at_once(pipe, handout.room, handout):
             self._read_by_row(pipe, handout)
         if handout.items:
             last = handout.items[-1]
@@ -131,7 +127,7 @@ class Claims:
             bounds = {"rank": -priority, "seq": ranges_of([last])[0][1]}
             self._lend(pipe, lease, "(place, seq) <= (:rank, :seq)", bounds)
 
-    def _read_at_once(self, pipe: PipeRow, handout: Handout) -> bool:
+    def _read_at_once(self, pipe: PipeRow, limit: int, handout: Handout) -> bool:
         """The next ready messages, if all are small, single, untried, cost 1 and call no join."""
         if self._db.execute(f"SELECT {self._count} {_NEXT_READY}", (pipe.id, 1)).get != 1:
             return False
@@ -140,7 +136,7 @@ class Claims:
             "CAST(group_concat(plain, '') AS BLOB) FROM (SELECT seq, iif(attempts + strikes + "
             f"alone + {self._count} = 1 AND length(envelope) <= ?3, envelope, NULL) AS plain "
             f"{_NEXT_READY})",
-            (pipe.id, handout.room, CLAIM_BYTES // max(handout.room, 1000)),
+            (pipe.id, limit, CLAIM_BYTES // max(limit, 1000)),
         ).get
         envelopes = unpack_all(count, packed or b"") if plain == count else []
         if not envelopes or any(map(attrgetter("original"), envelopes)):
@@ -218,6 +214,10 @@ class Claims:
         )
 
 
+_PROBE = (
+    f"SELECT EXISTS (SELECT 1 FROM queue WHERE pipe = ?1 AND state = {READY}), "
+    f"(SELECT min(place) / 1000.0 FROM queue WHERE pipe = ?1 AND state = {DELAYED})"
+)
 _NEXT_READY = (
     f"FROM queue JOIN messages USING (seq) WHERE pipe = ?1 AND state = {READY} "
     "ORDER BY place, seq LIMIT ?2"

@@ -15,7 +15,7 @@ from duto.brokers.interface import LONGEST_DEBOUNCE, RENUMBERED_BYTES, too_old_t
 from duto.brokers.stores.ranges import Range, ranges_of, runs
 from duto.brokers.stores.sqlite.bundles import Place, cut, isolate, put, unpack_bundle
 from duto.brokers.stores.sqlite.groups import Groups
-from duto.brokers.stores.sqlite.lanes import Lanes, lane_of
+from duto.brokers.stores.sqlite.lanes import Lanes, as_json, lane_of
 from duto.brokers.stores.sqlite.pipes import PipeRow, Pipes
 from duto.brokers.stores.sqlite.schema import DEAD, DELAYED, HELD, IN_FLIGHT, READY
 from duto.model.bundle import Bundle, one_by_one
@@ -377,27 +377,36 @@ class Queues:
         are_retries: bool = False,
         debounced_since: float | None = None,
     ) -> None:
-        columns = _COLUMNS if self._pipes.has_counts else _COLUMNS[:_FORMAT_1_COLUMNS]
-        rows = []
+        # Each column costs every row something, and format 1 has none of these.
+        columns = "pipe, state, place, seq, priority, attempts, strikes, alone, due"
+        is_plain = not (pipe.fair or debounced_since or (are_retries and self._pipes.has_counts))
+        if not is_plain:
+            columns += ", lane, is_retry, debounced, debounced_since"
+        rows, heads = [], self._heads(pipe, entries) if pipe.ordered else set()
         for entry in entries:
             message, envelope = entry.delivery, entry.delivery.envelope
             due = math.ceil((self._now + entry.delay) * 1000) if entry.delay else 0
             key = envelope.key if pipe.ordered else None
-            if key is not None and self._oldest(pipe, key) != message.receipt:
+            if key is not None and message.receipt not in heads:
                 state, place = HELD, 0
             else:
                 state, place = (DELAYED, due) if due else (READY, -envelope.priority)
             marks = (message.attempts, message.strikes, message.alone)
-            row = (
-                *(pipe.id, state, place, message.receipt, envelope.priority, *marks, due),
-                *(lane_of(envelope.key) if pipe.fair else None, are_retries),
-                *(debounced_since and envelope.key, debounced_since),
-            )
-            rows.append(row[: len(columns)])
-        self._db.executemany(
-            f"INSERT INTO queue ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})",
-            rows,
-        )
+            row: list[Any] = [
+                pipe.id,
+                state,
+                place,
+                message.receipt,
+                envelope.priority,
+                *marks,
+                due,
+            ]
+            if not is_plain:
+                row += [lane_of(envelope.key) if pipe.fair else None, are_retries]
+                row += [debounced_since and envelope.key, debounced_since]
+            rows.append(row)
+        blanks = ", ?" * columns.count(",")
+        self._db.executemany(f"INSERT INTO queue ({columns}) VALUES (?{blanks})", rows)
         self._lanes.touch(pipe, (lane_of(entry.delivery.envelope.key) for entry in entries))
 
     def _isolate(self, place: Place, ranges: Sequence[Range]) -> None:
@@ -420,20 +429,24 @@ class Queues:
             ((pipe.id, e.key, seq) for seq, e in messages if e.key is not None),
         )
 
-    def _oldest(self, pipe: PipeRow, key: str) -> int | None:
-        oldest: int | None = self._db.execute(
-            "SELECT abs(min(seq)) FROM keyed WHERE pipe = ? AND key = ?", (pipe.id, key)
-        ).get
-        return oldest
+    def _heads(self, pipe: PipeRow, entries: Sequence[PutBack]) -> set[int | None]:
+        """The number of the first message of each of their keys."""
+        found = self._db.execute(
+            "SELECT json_group_array((SELECT abs(min(seq)) FROM keyed WHERE pipe = ? "
+            "AND keyed.key = given.value)) FROM json_each(?) AS given",
+            (pipe.id, as_json({entry.delivery.envelope.key for entry in entries})),
+        )
+        return set(msgspec.json.decode(found.get))
 
     def _release_keys(self, pipe: PipeRow, gone: Sequence[tuple[int, Envelope]]) -> None:
         self._lanes.touch(pipe, (lane_of(envelope.key) for _, envelope in gone))
         if not pipe.ordered:
             return
         keyed = [(pipe.id, e.key, seq) for seq, e in gone if e.key is not None]
-        self._db.executemany(
-            "DELETE FROM keyed WHERE pipe = ?1 AND key = ?2 AND seq IN (?3, -?3)", keyed
-        )
+        release, before = "DELETE FROM keyed WHERE pipe = ? AND key = ?", self._db.total_changes()
+        self._db.executemany(f"{release} AND seq = ?", keyed)
+        if self._db.total_changes() - before < len(keyed):
+            self._db.executemany(f"{release} AND seq = -?", keyed)  # Some have arrived anew.
         self._db.executemany(
             f"{_UNHOLD} AND pipe = ?1 AND place = 0 "
             "AND seq = (SELECT min(seq) FROM keyed WHERE pipe = ?1 AND key = ?2)",
@@ -441,11 +454,6 @@ class Queues:
         )
 
 
-_COLUMNS = (
-    *("pipe", "state", "place", "seq", "priority", "attempts", "strikes", "alone", "due"),
-    *("lane", "is_retry", "debounced", "debounced_since"),
-)
-_FORMAT_1_COLUMNS = _COLUMNS.index("lane")
 ROW = "seq, envelope, attempts, strikes, alone"
 _RANGE = "pipe = ? AND state = ? AND place = ? AND seq BETWEEN ? AND ?"
 _HELD_OF_KEY = (
