@@ -1,4 +1,4 @@
-"""Fair pipes, retries and debouncing, by example. The state machine covers the combinations."""
+"""Whose turn it is, by example. The state machine covers the combinations."""
 
 import pytest
 

@@ -4,6 +4,7 @@ import pytest
 
 from duto.brokers.interface import Feature
 from duto.model.envelope import Membership
+from duto.model.jobs import NO_PIPE, SHARED, group_of
 from duto.model.records import CLAIM_BYTES, Depth
 from tests.brokers.conformance.holder import Holder, depth, message, texts
 
@@ -125,3 +126,20 @@ def test_a_group_that_is_opened_again_stays_as_it_was(broker, runner):
     deliver(runner, only)
     [call] = runner.claim(pipe="join")
     assert (call.envelope.key, texts(call.parts), open_count(broker)) == (None, ["a"], 0)
+
+
+def test_a_shared_dead_letter_fails_each_job_and_any_of_them_retries_it(broker, runner):
+    jobs = [group_of(name) for name in "ab"]
+    firsts = [message(job, groups=[Membership("", job, b"")]) for job in jobs]
+    for first in firsts:
+        first.keep = 60.0
+    broker.send(firsts)
+    groups = [Membership(NO_PIPE, SHARED, b""), *(first.envelope.groups[0] for first in firsts)]
+    runner.finish(runner.claim(), [message("batch", id="batch", groups=groups)])
+    runner.bury(*runner.claim())
+    assert [job.state for job in broker.jobs(jobs).values()] == ["failed"] * 2
+    assert (broker.delete_dead("in", jobs), broker.retry_dead("in", jobs[1:])) == (0, 1)
+    assert [job.state for job in broker.jobs(jobs).values()] == ["running"] * 2
+    assert (broker.purge("in", jobs), broker.purge("in", ["batch"])) == (0, 1)
+    assert [job.fault for job in broker.jobs(jobs).values()] == ["lost"] * 2
+    assert broker.pipes() == ["in"]

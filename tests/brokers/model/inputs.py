@@ -93,6 +93,12 @@ class Inputs:
             self.open_job(message, group_of(message.envelope.id))
         return burst
 
+    def burst_to_debounce(self, pipe):
+        burst = [self._message(pipe, key="a", dedupe=None) for _ in range(self.pick(1, 3))]
+        for message in burst:
+            message.delay, message.debounce = 0.0, self.pick(0.0, 0.25, 0.5, 0.5)
+        return burst
+
     def open_job(self, message, job):
         message.keep, message.debounce = self.pick(2.5, 500.5), 0.0
         message.envelope.groups = [Membership(self.pick("", REPLIES, REPLIES), job, b"")]
@@ -118,7 +124,8 @@ class Inputs:
         """What the jobs of these messages all wait for, such as a batch of them."""
         jobs = {m.group: m for d in done for m in d.envelope.groups or () if is_job(m.group)}
         groups = [Membership(NO_PIPE, self.name(SHARED), b""), *jobs.values()]
-        return [self._message(self.pipe(), groups=groups) for _ in range(self.pick(1, 2)) if jobs]
+        made = [self._message(self.pipe(), groups=groups, priority=7) for _ in range(3)]
+        return made[: self.pick(1, 3)] if jobs else []
 
     def split(self, memberships):
         join = self.pick(*PIPES[1:])

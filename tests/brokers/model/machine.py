@@ -16,11 +16,11 @@ from duto.errors import Conflict, LeaseLost
 from duto.model.bundle import Bundle, bundled
 from duto.model.envelope import MIB, Outgoing
 from duto.model.jobs import depth_first, job_of, jobs_waiting_for
-from duto.model.records import ForwardedHop, Lease, PutBack, Round, Tally, deliveries
+from duto.model.records import Claim, ForwardedHop, Lease, PutBack, Round, Tally, deliveries
 from tests.brokers.model.inputs import PIPES, REPLIES, Inputs
 from tests.brokers.model.store import ModelStore
 
-MOST_STEPS = 50
+MOST_STEPS = 40
 START = 1_800_000_000.0
 # The clock moves by whole seconds and every span ends on a half, so nothing hangs on a tie. A
 # store may skip renewing a lease with most of its time left: the short waits never add up to that.
@@ -79,6 +79,7 @@ class Machine(RuleBasedStateMachine):
     def step(self, seed):
         self.inputs.reseed(seed)
         common = [self.hop] * 14 + [self.send, self.wait, self.sweep] * 3
+        common += [self.rush, self.keep_debouncing]
         others = self.repeat_the_send, self.forward, self.close_lease, self.set_ordered, self.write
         self.inputs.pick(*common, *others, self.set_fair, self.end_jobs, self.open_a_job_again)()
 
@@ -127,23 +128,38 @@ class Machine(RuleBasedStateMachine):
         ]
         self.both("forward", hops)
 
-    def wait(self):
-        seconds = self.inputs.pick(*SHORT_WAITS * 2, *LONG_WAITS)
+    def keep_debouncing(self):
+        pipe = self.inputs.pipe()
+        for _ in range(3):
+            self.both("send", self.inputs.burst_to_debounce(pipe), self.inputs.pick(None, 4))
+            self.wait(self.inputs.pick(1, 3))
+
+    def rush(self):
+        """Takes messages through several states, which single hops seldom do in one run."""
+        client = self.inputs.pick(*self.clients[:2])
+        for _ in range(3):
+            self.hop(client, in_haste=True)
+            self.wait(1)
+
+    def wait(self, seconds=None):
+        seconds = seconds or self.inputs.pick(*SHORT_WAITS * 2, *LONG_WAITS)
         note(f"    {seconds} s pass")
         self.now += seconds
         self.subject.set_time(self.now)
         self.last_send = None
 
-    def hop(self):
-        inputs, client = self.inputs, self.inputs.pick(*self.clients, *self.clients[:2])
+    def hop(self, client=None, *, in_haste=False):
+        inputs, client = self.inputs, client or self.inputs.pick(*self.clients, *self.clients[:2])
         if client.unanswered:
             self.exchange(client, client.unanswered)
             return
         extras = inputs.bookkeeping(is_runner=client.lease.is_runner)
         round = client.round(claims=inputs.claims(), recover=inputs.chance(0.5), **extras)
-        for pipe, delivery in inputs.some(client.held, 20):
+        if in_haste:
+            round.claims = [Claim(pipe, 2) for pipe in PIPES]
+        for pipe, delivery in client.held[-6:] if in_haste else inputs.some(client.held, 20):
             inputs.settle(round, pipe, deepcopy(delivery))
-        if client.lease.is_runner and inputs.chance(0.4):
+        if client.lease.is_runner and inputs.chance(0.6):
             round.outputs += inputs.shared([d for s in round.settled.values() for d in s.done])
         running = [job for job, known in self.model.known_jobs.items() if not known.has_ended]
         for job in inputs.some(self.jobs if inputs.chance(0.1) else running, 2):
@@ -214,6 +230,9 @@ class Machine(RuleBasedStateMachine):
         inputs, pipe = self.inputs, self.inputs.pipe()
         ids = [m.envelope.id for m in self.model.messages if m.pipe == pipe] + ["unknown"]
         ids += inputs.some(self.jobs, 2)
+        failed = [(m.pipe, jobs_waiting_for(m.envelope)) for m in self.model.messages if m.death]
+        if (failed := [each for each in failed if each[1]]) and inputs.chance(0.6):
+            pipe, ids = inputs.pick(*failed)
         method = inputs.pick("retry_dead", "retry_dead", "delete_dead", "purge")
         self.both(method, pipe, inputs.pick(None, inputs.some(ids, 5)))
 

@@ -155,7 +155,7 @@ class ModelStore(Store):
         key = message.envelope.key
         if key is None or message.pipe not in self._ordered:
             return [message]
-        line = [m for m in self.messages if (m.pipe, m.envelope.key) == (message.pipe, key)]
+        line = [m for m in self.messages if m.pipe == message.pipe and m.envelope.key == key]
         return sorted(line, key=lambda m: (not m.leads_key, m.number))
 
     def _find(self, pipe, *states, ids=None, shared=False):
@@ -448,8 +448,8 @@ class ModelStore(Store):
 
     def _is_within(self, message, limit):
         key = message.envelope.key
-        running = [m for m in self._find(message.pipe, "in_flight") if m.envelope.key == key]
-        return key is None or limit is None or len(running) < limit
+        running = (m for m in self.messages if m.lease and m.pipe == message.pipe)
+        return key is None or limit is None or sum(m.envelope.key == key for m in running) < limit
 
     def _next_in_turn(self, claim):
         free = [
