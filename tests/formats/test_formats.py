@@ -113,8 +113,9 @@ def test_a_store_is_whole_before_and_after_its_upgrade(restored):
     assert_whole(project, store, ids)
 
     claimed = Holder(store).gather(5, "orders", recover=True)
-    assert texts(claimed) == ["ready", "retried", "flying", "delayed", "once"]
-    assert [(d.attempts, d.strikes) for d in claimed[:3]] == [(0, 0), (2, 0), (0, 1)]
+    assert texts(claimed) == ["ready", "flying", "delayed", "once", "retried"]
+    marks = [(d.attempts, d.strikes) for d in claimed]
+    assert marks == [(0, 0), (0, 1), (0, 0), (0, 0), (2, 0)]
 
 
 def test_a_runner_finishes_the_work_in_a_store(restored):

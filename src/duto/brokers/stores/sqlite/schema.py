@@ -105,6 +105,7 @@ MIGRATIONS = [
     ALTER TABLE pipe_state ADD load INTEGER NOT NULL DEFAULT 0;  -- its messages that are not dead
     ALTER TABLE queue ADD count INTEGER NOT NULL DEFAULT 1;  -- over 1 for a bundle
     ALTER TABLE queue ADD is_retry INTEGER NOT NULL DEFAULT 0;  -- its delay follows a claim
+    UPDATE queue SET is_retry = 1 WHERE due AND attempts;
     ALTER TABLE queue ADD debounced TEXT;  -- its key, for as long as it may be replaced
     ALTER TABLE queue ADD debounced_since REAL;
     CREATE INDEX queue_debounced ON queue (pipe, debounced) WHERE debounced NOT NULL;
