@@ -82,11 +82,10 @@ def _steps(
 
 def _arrival(location: Location, messages: Sequence[Outgoing]) -> "Arrival":
     from duto.brokers.stores.postgres import PostgresStore
-    from duto.brokers.stores.postgres.arrivals import Arrival
 
     with location.connections.borrow(location.url) as store:
         assert isinstance(store, PostgresStore)
-        return Arrival(store, messages)
+        return store.arrival(messages)
 
 
 def _arrive(link: Link, arrival: "Arrival") -> Steps[list[str]]:

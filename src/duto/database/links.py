@@ -68,6 +68,13 @@ class SqliteLink(Link):
 
 
 class PsycopgLink(Link):
+    """It prepares no statement, since a pooler would lose it."""
+
+    def execute(self, query: Query) -> Answer:
+        with self._cursor() as cursor:
+            cursor.execute(*self._for_driver(query), prepare=False)
+            return Answer(cursor.fetchall() if cursor.description else [], cursor.rowcount)
+
     def _cursor(self) -> Any:
         """Of Duto's own making, whatever the connection's factories."""
         import psycopg
@@ -80,7 +87,7 @@ class PsycopgLink(Link):
 class AsyncPsycopgLink(PsycopgLink):
     async def aexecute(self, query: Query) -> Answer:
         async with self._cursor() as cursor:
-            await cursor.execute(in_style(query.sql, "format"), query.values)
+            await cursor.execute(*self._for_driver(query), prepare=False)
             return Answer(await cursor.fetchall() if cursor.description else [], cursor.rowcount)
 
 

@@ -9,9 +9,9 @@ from psycopg.rows import TupleRow, tuple_row
 
 from duto.brokers.interface import too_old_to
 from duto.brokers.stores.paging import Cursor, PagedStore, State
-from duto.brokers.stores.postgres import address, faults
+from duto.brokers.stores.postgres import address
+from duto.brokers.stores.postgres.arrivals import Arrival
 from duto.brokers.stores.postgres.replies import Exchanged, Page, Sent
-from duto.brokers.stores.postgres.requests import Request
 from duto.brokers.stores.postgres.session import Session
 from duto.brokers.stores.postgres.vacuum import Vacuum
 from duto.errors import BrokerUnavailable, LeaseLost, UsageError
@@ -86,27 +86,22 @@ class PostgresStore(PagedStore):
             )
         if not messages:
             return []
+        arrival = self.arrival(messages)
+        try:
+            with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
+                cursor.execute(arrival.statement.replace("?", "%b"), arrival.values, prepare=False)
+                [(reply,)] = cursor.fetchall()
+        except psycopg.Error as error:
+            raise arrival.explain(error.sqlstate or "", str(error)) from error
+        return arrival.ids(reply)
+
+    def arrival(self, messages: Sequence[Outgoing]) -> Arrival:
+        """A send for the caller to run in its own transaction."""
         self._check_format_for(messages)
         if pipes := {message.pipe for message in messages} - self._pipes_created:
             self._create_pipes(pipes)
-        # Bytes both ways and a cursor of our own, whatever the caller's encoding and factories.
-        statement = self._schema.qualify(
-            "SELECT convert_to("
-            "{schema}.arrive{version}(convert_from(%b, 'UTF8')::jsonb, %b)::text, 'UTF8')"
-        )
-        request, bodies = Request(self._schema.format).to_arrive(messages, self._store_id)
-        try:
-            with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-                cursor.execute(statement, (request.encode(), bodies), prepare=False, binary=True)
-                [(reply,)] = cursor.fetchall()
-            if reply is None:
-                raise psycopg.errors.InvalidSchemaName
-        except psycopg.Error as error:
-            # The store may have been dropped and set up again since its id was read.
-            self._pipes_created.clear()
-            is_closed = connection.closed
-            raise faults.explain_for_caller(error, self._address, is_closed=is_closed) from error
-        return json.decode(reply, type=Sent).stamp(messages)
+        forget = self._pipes_created.clear
+        return Arrival(self._address, self._schema, self._store_id, messages, forget)
 
     def _check_format_for(self, messages: Iterable[Outgoing]) -> None:
         if (
