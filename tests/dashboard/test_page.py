@@ -152,6 +152,7 @@ def test_thirty_filters_and_their_names_fit_any_width(project, visit):
         page.set_viewport_size({"width": width, "height": 800})
         expect(page.locator(".filter")).to_have_count(31)
         assert sorted(page.locator(".pipeline .label").all_inner_texts()) == ["billing", "default"]
+        expect(page.locator(".verdict .label")).to_have_text(["billing", "default"])
         boxes = page.locator(".node").evaluate_all("all => all.map(n => n.getBoundingClientRect())")
         for a, b in itertools.combinations(boxes, 2):
             is_beside = a["right"] <= b["left"] or b["right"] <= a["left"]

@@ -14,7 +14,8 @@ from duto.system import clock
 
 REMOVALS = "removals"
 EDITS = "edits"
-KEEP_BYTES = 16 * MIB
+KEEP_BYTES = {REMOVALS: MIB, EDITS: 4 * MIB}
+"""Small, since they count against the memory of a Redis that an operator may be emptying."""
 IDS_AN_ENTRY = 5000
 LEASE_SECONDS = 60
 
@@ -48,7 +49,7 @@ def edit_entry(id: str, pipe: str, original: str) -> Entry:
 
 
 def _entry(journal: str, event: Removal | Edit) -> Entry:
-    return Entry(journal, pack(event), history.KEEP_SECONDS, KEEP_BYTES)
+    return Entry(journal, pack(event), history.KEEP_SECONDS, KEEP_BYTES[journal])
 
 
 def record(entries: list[Entry], broker: Queue) -> None:
