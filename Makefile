@@ -3,7 +3,7 @@ BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check
 SMOKE_TESTS = tests/examples/test_real_books.py tests/api/test_embedding.py
 
-.PHONY: demo test test-all lint bench bench-all chaos model matrix smoke bytecode
+.PHONY: demo test test-all lint docs bench bench-all chaos model matrix smoke bytecode
 
 demo: .venv/for-examples
 	$(BIN)/python examples/books/demo.py
@@ -30,6 +30,9 @@ bench-all: bench
 	for name in jobs spreading splits scaling allocation features overheads endurance dashboard; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
+
+docs: .venv/for-tests
+	$(BIN)/mkdocs build
 
 chaos: .venv/for-tests bytecode
 	$(BIN)/python -m tests.chaos
