@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tomllib
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -127,14 +128,24 @@ class Reader:
     def _local(self, text):
         def url(match):
             if match[0] not in self._urls:
-                self._urls[match[0]] = self._servers.shared(SERVER_OF[match[1]]).new_url()
+                own = self._servers.shared(SERVER_OF[match[1]]).new_url()
+                # Another client may be given a PostgreSQL URL that has no options of Duto's.
+                is_bare = match[1] == "postgresql" and "?" not in match[0]
+                self._urls[match[0]] = self._new_database() if is_bare else own
             return self._urls[match[0]]
 
         def port(match):
             return self._ports.setdefault(match[0], str(free_port()))
 
         text = re.sub(r"\b80[08]0\b", port, text.replace("0.0.0.0", "127.0.0.1"))
+        if account := re.search(r"DefaultEndpointsProtocol=[^']*", text):
+            text = text.replace(account[0], self._servers.shared("azure").connection_string)
         return EXAMPLE_URL.sub(url, text)
+
+    def _new_database(self):
+        server, name = self._servers.shared("postgres"), f"shop_{uuid.uuid4().hex}"
+        server.sql(f"CREATE DATABASE {name}")
+        return server.url(name)
 
 
 def _is_listening(port):

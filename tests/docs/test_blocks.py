@@ -25,6 +25,9 @@ TESTING = "import duto.testing\n"
 CHECKS = {
     "bodies": "app.pipe('p').send(sent := [re.compile('a', re.I)])\n"
     "assert app.pipe('p').peek()[0].body == sent",
+    "brokers/azure": "assert app.pipe('orders').peek()[0].body == 'for an Azure Function'",
+    "brokers/postgres": "assert app.pipe('orders').peek()[0].body == {'id': 17}",
+    "brokers/rabbitmq": "assert (body, greetings.peek()[0].body) == (b'from Duto', 'from pika')",
     "collecting": f"{TESTING}[name] = duto.testing.run(app, {{'rows': [1, 2]}}).outputs['files']\n"
     "assert Path(name).read_text() == '[1, 2]'",
     "database": "assert app.pipe('shipping').peek()",

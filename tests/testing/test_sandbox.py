@@ -12,7 +12,6 @@ from sqlalchemy.orm import Session
 import duto
 import duto.testing
 from tests.database.sites import Site
-from tests.test_docs import blocks
 
 
 def test_sends_wait_until_a_drain_which_passes_their_delays(project):
@@ -131,16 +130,3 @@ def test_an_async_test_shares_its_engine_with_the_filters(servers, tmp_path):
     asyncio.run(test())
     assert site.ledger() == [1, 2]
     assert site.sql("SELECT to_regclass('duto_receipts')") == [(None,)]
-
-
-@pytest.mark.parametrize(
-    ("page", "check"),
-    [
-        ("docs/database.md", "if __name__ == '__main__': assert app.pipe('shipping').peek()"),
-        ("docs/celery.md", ""),
-        ("docs/testing.md", "with duto.testing.sandbox(app) as b: test_a_new_user_is_reminded(b)"),
-    ],
-)
-def test_a_pages_python(project, page, check):
-    (project.folder / "page.py").write_text("\n".join([*blocks(page, "python"), check]))
-    project.python("page.py")

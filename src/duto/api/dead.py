@@ -13,6 +13,8 @@ from duto.control.locator import Location, Locator
 
 @dataclass(frozen=True)
 class DeadLetter:
+    """A message that failed for good, as `Pipe.dead` gives it."""
+
     pipe: str
     body: Any
     """Plain data if it does not fit the pipe's type, and `None` if its blob is gone."""

@@ -40,27 +40,50 @@ Exceptions = type[BaseException] | Sequence[type[BaseException]]
 
 
 class FilterOptions(TypedDict, total=False):
+    """The keywords that `filter`, `join`, `collect`, `source` and `watch` take."""
+
     to: str | Sequence[str] | None
+    """The pipe, or the pipes, that its outputs go to."""
     name: str | None
+    """Its name in commands and logs. The default is that of the function or class."""
     attempts: int
+    """How many times a message is tried before it is a dead letter. The default is 5."""
     backoff: Seconds | Sequence[Seconds]
+    """The wait before the first retry, which then doubles, or a list of all the waits."""
     retry_on: Exceptions | None
+    """Any other exception makes a dead letter at once."""
     pause_on: Exceptions | None
+    """The exceptions which mean that a dependency is down, so that the filter should hold."""
     dead_to: str | None
+    """The pipe that gets a copy of each dead letter."""
     timeout: Seconds | None
+    """The longest that one call may take."""
     workers: int | tuple[int, int] | None
+    """Its processes in each runner, or their least and most. The default is automatic."""
     env: Sequence[Mapping[str, str]] | None
+    """Environment variables, with one entry for each worker."""
     max_calls: int | None
+    """A worker is replaced after this many calls."""
     concurrency: int
+    """Calls at once in each worker, as tasks or threads."""
     batch: int | None
+    """It takes a list of up to this many bodies, and returns a list of the same length."""
     batch_wait: Seconds
+    """How long to wait for a `batch` to fill."""
     rate: float | None
+    """Messages a second, across all runners."""
     ordered: bool
+    """Messages with the same key run one at a time, in their order of arrival."""
     limit: int | None
+    """Calls at once, across all runners."""
     fair: bool
+    """Keys take turns."""
     limit_per_key: int | None
+    """Calls at once for each key."""
     rate_per_key: float | None
+    """Messages a second for each key."""
     transaction: bool
+    """Each call is a transaction of the pipeline's database, whose writes happen once."""
 
 
 class Declarations:

@@ -32,6 +32,7 @@ class Job:
         return f"<duto.Job {self.id}>"
 
     def status(self) -> JobStatus:
+        """Its state and progress, without waiting."""
         return jobs.status_of(self._store.require(self.id))
 
     def cancel(self) -> bool:

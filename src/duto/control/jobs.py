@@ -24,6 +24,8 @@ LOST = "One of its messages was purged, deleted or received, so it can never be 
 
 @dataclass(frozen=True)
 class JobStatus:
+    """How far a job has come, as `Job.status` gives it."""
+
     state: State
     pending: int
     """The messages that are left, dead letters included."""

@@ -104,6 +104,8 @@ class PipelineStatus(Struct, kw_only=True):
 
 
 class Status(Struct, kw_only=True):
+    """What waits in each pipe, and what each filter has done."""
+
     pipes: dict[str, PipeStatus]
     filters: dict[str, FilterStatus]
     runners: int | None

@@ -40,6 +40,8 @@ class Hop(Struct, kw_only=True):
 
 
 class Trace(Struct):
+    """Every hop that came of one message, and where its descendants are now."""
+
     trace: str
     hops: list[Hop]
     """Oldest first."""

@@ -19,6 +19,8 @@ class FilterCounts(Struct):
 
 
 class RunReport(Struct, kw_only=True):
+    """What one runner did from its start to its end, as `Pipeline.run` returns it."""
+
     started_at: datetime
     seconds: float
     entered: int

@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Result:
+    """What the pipes hold once no work is left."""
+
     outputs: dict[str, list[Any]]
     """The bodies in each pipe that no filter reads."""
     dead: list[DeadLetter]
