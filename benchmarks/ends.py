@@ -6,7 +6,7 @@ from functools import partial
 from itertools import pairwise
 
 from benchmarks import usage
-from benchmarks.options import STORES, parse
+from benchmarks.options import STORES, run_cases
 from benchmarks.rig import Rig, medians, server
 from tests.project import eventually
 
@@ -131,11 +131,5 @@ CASES = {
 }
 
 
-def main():
-    options = parse(__doc__, CASES, STORES)
-    for name in options.cases:
-        CASES[name](options)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, CASES, STORES)

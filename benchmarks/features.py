@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 import duto
-from benchmarks.options import STORES, parse
+from benchmarks.options import STORES, run_cases
 from benchmarks.rig import BODY, Rig, medians, server, throughput
 
 MILLION = 1_000_000
@@ -92,11 +92,5 @@ CASES = {
 }
 
 
-def main():
-    options = parse(__doc__, CASES, STORES)
-    for name in options.cases:
-        CASES[name](options)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, CASES, STORES)

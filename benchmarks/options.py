@@ -24,3 +24,9 @@ def parse(description, cases=(), stores=(), more=lambda add: None):
     options.stores = getattr(options, "store", None) or list(stores)
     options.scaled = lambda count: max(1, round(count * options.scale))
     return options
+
+
+def run_cases(description, cases, stores=()):
+    options = parse(description, cases, stores)
+    for name in options.cases:
+        cases[name](options)

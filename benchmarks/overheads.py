@@ -15,7 +15,7 @@ import psutil
 
 import duto
 from benchmarks import usage
-from benchmarks.options import STORES, parse
+from benchmarks.options import STORES, run_cases
 from benchmarks.rig import TRIVIAL, Rig, medians, server
 from duto.model.envelope import MIB
 
@@ -128,11 +128,5 @@ CASES = {
 }
 
 
-def main():
-    options = parse(__doc__, CASES, STORES)
-    for name in options.cases:
-        CASES[name](options)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, CASES, STORES)

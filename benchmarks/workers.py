@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import usage
-from benchmarks.options import parse
+from benchmarks.options import run_cases
 from benchmarks.rig import BODY, Rig, medians
 from duto.model.envelope import MIB
 
@@ -90,11 +90,5 @@ def profile(options):
 CASES = {"memory": idle_memory, "first": first_message, "profile": profile}
 
 
-def main():
-    options = parse(__doc__, CASES)
-    for name in options.cases:
-        CASES[name](options)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, CASES)
