@@ -24,9 +24,11 @@ plugins:
           paths: [src]
           options:
             filters: ["!^_"]
-            heading_level: 2
+            heading_level: 3
             members_order: source
-            separate_signature: false
+            separate_signature: true
+            show_attribute_values: false
+            show_labels: false
             show_bases: false
             show_if_no_docstring: true
             show_root_heading: true

@@ -1,4 +1,4 @@
-"""Durable pipes and filters. Only these names, and `duto.testing`, are public."""
+"""Durable pipes and filters. Only these names, `duto.testing` and `duto.django` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

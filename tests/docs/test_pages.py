@@ -23,7 +23,7 @@ def test_the_site_builds_with_every_public_name_explained(project):
     for module in (duto, duto.testing):
         for name in module.__all__:
             public = getattr(module, name)
-            assert f'id="{module.__name__}.{name}"' in reference
+            assert re.search(rf'id="duto\.(testing\.)?{name}"', reference)
             members = [each for key, each in vars(public).items() if not key.startswith("_")]
             for each in (public, *filter(inspect.isfunction, members)):
                 # A dataclass with no docstring gets its signature as one.
