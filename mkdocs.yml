@@ -29,6 +29,7 @@ plugins:
             separate_signature: true
             show_attribute_values: false
             show_labels: false
+            merge_init_into_class: true
             show_bases: false
             show_if_no_docstring: true
             show_root_heading: true
