@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+from duto.control.corrections import retry_corrected
+from duto.errors import UsageError
 from tests.dashboard.seeding import bury
 
 
@@ -19,6 +23,23 @@ def test_match_chooses_by_body_or_error(project):
     assert "needs some text" in project.duto("dead", "delete", "in", "--match", "", code=2).stderr
     project.duto("dead", "retry", "in", "--match", "TIMEOUT")
     assert project.bodies("in") == [{"city": "Évora"}, "other"]
+
+
+@pytest.mark.needs("store")
+def test_a_corrected_letter_is_the_same_message_and_its_original_is_in_the_trace(anywhere):
+    pipe = anywhere.app.pipe("in")
+    job = pipe.submit({"n": "one"}, key="k", headers={"tenant": "t"})
+    bury(anywhere, "in", ["not a number"])
+
+    anywhere.duto("dead", "retry", "in", job.id, "--body", '{"n": 1}', "--json")
+    with pytest.raises(UsageError, match="has no dead letter"):
+        retry_corrected(anywhere.app._locator, "in", job.id, {"n": 2})
+
+    [message] = pipe.peek()
+    assert (message.id, message.body, message.key) == (job.id, {"n": 1}, "k")
+    assert message.headers == {"tenant": "t"}
+    assert (job.status().state, job.status().pending) == ("running", 1)
+    assert [edit.original for edit in anywhere.app.trace(job.id).edits] == ['{"n":"one"}']
 
 
 def test_keys_are_counted(project):

@@ -8,7 +8,7 @@ library's own exception out, or puts a password in its text.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from duto.errors import UsageError
 from duto.model.envelope import MAX_BODY_BYTES, MIB, Envelope, Outgoing
@@ -157,6 +157,14 @@ class Queue(ABC):
         """
 
     @abstractmethod
+    def retry_dead_as(self, pipe: str, corrected: Envelope) -> bool:
+        """Retry the dead letter that has this id, as this copy of it with another body.
+
+        False if there is none. If a store is interrupted, the letter may be left dead with either
+        body, but is neither lost nor doubled.
+        """
+
+    @abstractmethod
     def delete_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
         """Remove those dead letters, or all. Returns how many."""
 
@@ -268,6 +276,10 @@ class Store(Queue):
     def pipes(self) -> list[str]:
         """Every pipe that was ever sent to or claimed from."""
         return sorted(self.tallies())
+
+    @abstractmethod
+    def unready(self, pipe: str) -> Iterator[tuple[Envelope, Literal["in_flight", "delayed"]]]:
+        """The messages that neither `peek` nor `dead_letters` gives, read a page at a time."""
 
     @abstractmethod
     def set_ordered(self, pipe: str, ordered: bool) -> None:

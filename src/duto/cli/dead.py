@@ -13,6 +13,7 @@ from duto.cli.bodies import json_line, shown
 from duto.cli.options import AsJson, Ids, PipeName, Url, connect
 from duto.cli.terminal import emit, say
 from duto.control import actions
+from duto.control.corrections import parse_body, retry_corrected
 from duto.control.dead import Choice, Found, chosen_ids, each_letter, is_part
 from duto.control.locator import Location, Locator
 from duto.errors import UsageError
@@ -58,11 +59,26 @@ def retry(
     ids: Ids = None,
     everything: All = False,
     match: Match = None,
+    body: Annotated[
+        str | None, typer.Option("--body", metavar="BODY", help="A corrected body, for one ID.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="BODY is JSON, not text.")] = False,
     url: Url = None,
 ) -> None:
     """Put dead letters back where they failed, with fresh attempts."""
-    locator, name, chosen = _choose(pipe, ids, everything, match, url)
-    _report("Retrying", actions.retry_dead(locator, name, chosen), pipe, ids)
+    if body is not None:
+        if not ids or len(ids) > 1 or everything or match is not None:
+            raise UsageError(f"--body takes one id. `duto dead list {pipe}` shows the ids.")
+        locator = connect(url)
+        retry_corrected(
+            locator, _pipe_named(locator, pipe), ids[0], parse_body(body, as_json=as_json)
+        )
+        say("Retrying 1 dead letter, with the corrected body.")
+    elif as_json:
+        raise UsageError("--json says how to read --body. Give that too, or leave it out.")
+    else:
+        locator, name, chosen = _choose(pipe, ids, everything, match, url)
+        _report("Retrying", actions.retry_dead(locator, name, chosen), pipe, ids)
 
 
 @dead.command()

@@ -57,10 +57,16 @@ class Descendant(Struct):
 
 def contents(store: Store, pipe: str) -> Iterator[tuple[Envelope, Seen]]:
     """All that a pipe has. One that moves meanwhile may be missed."""
+    unready = set()
+    for envelope, seen in store.unready(pipe):
+        unready.add(envelope.id)
+        yield envelope, seen
     for letter in store.dead_letters(pipe):
         yield letter.envelope, "dead"
     for envelope in store.peek(pipe):
         yield envelope, "ready"
+    # Again, for those that were claimed while the rest were read.
+    yield from (found for found in store.unready(pipe) if found[0].id not in unready)
 
 
 def look_for(store: Store, pipe: str, missing: dict[str, Descendant]) -> bool:

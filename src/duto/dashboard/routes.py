@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from duto.control.corrections import parse_body
 from duto.control.dead import Choice
 from duto.dashboard import metrics
 from duto.dashboard.files import STATIC, TYPES
@@ -34,6 +35,13 @@ class _DeadAction(Struct, forbid_unknown_fields=True):
     died_by: float = math.inf
     most: int | None = None
     """With `died_by`, it keeps the action to the letters that were shown."""
+
+
+class _Correction(Struct, forbid_unknown_fields=True):
+    pipe: str
+    id: str
+    body: str
+    json: bool = False
 
 
 class _Job(Struct):
@@ -93,6 +101,10 @@ def application(source: Source) -> Starlette:
         body = await source.dead_body(*_letter(request))
         return Response(body, headers=headers, media_type="application/octet-stream")
 
+    async def correct(request: Request) -> None:
+        asked = await _read(request, _Correction)
+        await source.correct_dead(asked.pipe, asked.id, parse_body(asked.body, as_json=asked.json))
+
     async def cancel(request: Request) -> object:
         return {"count": await source.cancel_job((await _read(request, _Job)).id)}
 
@@ -128,6 +140,7 @@ def application(source: Source) -> Starlette:
         _api("GET", "dead", list_dead),
         _api("GET", "letter", lambda r: source.dead_letter(*_letter(r))),
         Route("/api/body", download),
+        _api("POST", "letter", correct),
         _api("POST", "cancel", cancel),
         _api("POST", "profile", profile),
         _api("POST", "tick", tick),

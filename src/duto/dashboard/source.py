@@ -11,6 +11,7 @@ from duto.brokers import traits_of
 from duto.brokers.interface import Queue, Store
 from duto.control import actions, dead, inventory, jobs
 from duto.control.connections import Connections
+from duto.control.corrections import retry_corrected
 from duto.control.dead_index import DeadIndex, DeadSummary, index_letters
 from duto.control.explanation import Explanation
 from duto.control.fleet import Fleet, read_fleet
@@ -161,6 +162,9 @@ class Source:
 
         check_pipe_name(pipe)
         return await self._change(settle)
+
+    async def correct_dead(self, pipe: str, id: str, body: object) -> None:
+        await self._change(lambda: retry_corrected(self._locator, check_pipe_name(pipe), id, body))
 
     async def cancel_job(self, id: str) -> int:
         return await self._change(lambda: jobs.find(self._locator, id).cancel([id]))

@@ -226,8 +226,17 @@ class Machine(RuleBasedStateMachine):
     def set_fair(self):
         self.both("set_fair", self.inputs.pipe(), self.inputs.chance(0.7))
 
+    def correct(self):
+        for message in self.inputs.some(self.model.messages, 1):
+            if dead := [m for m in self.model.messages if m.death]:
+                message = self.inputs.pick(message, *dead)
+            corrected = replace(message.envelope, body=message.envelope.body[:100] + b"!")
+            self.both("retry_dead_as", message.pipe, corrected)
+
     def sweep(self):
         inputs, pipe = self.inputs, self.inputs.pipe()
+        if inputs.chance(0.25):
+            self.correct()
         ids = [m.envelope.id for m in self.model.messages if m.pipe == pipe] + ["unknown"]
         ids += inputs.some(self.jobs, 2)
         failed = [(m.pipe, jobs_waiting_for(m.envelope)) for m in self.model.messages if m.death]
@@ -267,6 +276,7 @@ class Machine(RuleBasedStateMachine):
         assert self.store.depths([REPLIES]) == self.model.depths([REPLIES])
 
     def compare_waiting(self, pipe):
+        assert unready(self.store, pipe) == unready(self.model, pipe)
         found, expected = list(self.store.peek(pipe)), list(self.model.peek(pipe))
         assert {e.id: brief(e) for e in found} == {e.id: brief(e) for e in expected}
         assert len(found) == len(expected)
@@ -354,6 +364,10 @@ def compare_replies(reply, expected, round, *, is_repeat):
     for pipe, most in round.watch.items():
         found, wanted = ([min(n, most) for n in astuple(r.depths[pipe])] for r in (reply, expected))
         assert found == wanted, pipe
+
+
+def unready(store, pipe):
+    return sorted((envelope.id, state) for envelope, state in store.unready(pipe))
 
 
 def dead_letters(store, pipe):

@@ -494,6 +494,10 @@ class ModelStore(Store):
     def peek(self, pipe):
         return iter([m.envelope for m in self._ready(pipe) + self._find(pipe, "held")])
 
+    def unready(self, pipe):
+        found = self._find(pipe, "in_flight", "delayed")
+        return iter([(m.envelope, self.state(m)) for m in found])
+
     def dead_letters(self, pipe):
         dead = self._find(pipe, "dead")
         return iter([DeadLetter(m.envelope, m.attempts, *m.death) for m in dead])
@@ -526,6 +530,11 @@ class ModelStore(Store):
                     behind.envelope.ttl = None
             message.death, message.attempts, message.strikes, message.alone = None, 0, 0, False
         return len(dead)
+
+    def retry_dead_as(self, pipe, corrected):
+        for message in self._find(pipe, "dead", ids=[corrected.id]):
+            message.envelope = copy(corrected)
+        return self.retry_dead(pipe, [corrected.id]) > 0
 
     # What is kept beside the messages.
 

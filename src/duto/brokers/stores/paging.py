@@ -10,7 +10,8 @@ from duto.model.envelope import Envelope
 from duto.model.jobs import is_job
 from duto.model.records import DeadLetter
 
-State = Literal["ready", "delayed", "held", "dead"]
+State = Literal["ready", "delayed", "held", "dead", "in_flight", "not_due"]
+"""The last two are only read. Those that are `not_due` are delayed too."""
 Cursor = Any
 """Where a store's next page starts. It is None before the first page, and after the last."""
 
@@ -27,12 +28,20 @@ class PagedStore(Store):
         """Remove or revive those of a page's messages that have these ids, or all. Counts them."""
 
     @abstractmethod
+    def _correct_page(self, pipe: str, corrected: Envelope, after: Cursor) -> tuple[int, Cursor]:
+        """Replace and revive the dead letter with this id, if it is on this page."""
+
+    @abstractmethod
     def _discard_groups(self, pipe: str) -> bool:
         """Discard some of the groups that a join's pipe waits for. False if there were none."""
 
     def peek(self, pipe: str) -> Iterator[Envelope]:
         for state in ("ready", "delayed", "held"):
             yield from self._read(pipe, state)
+
+    def unready(self, pipe: str) -> Iterator[tuple[Envelope, Literal["in_flight", "delayed"]]]:
+        yield from ((envelope, "in_flight") for envelope in self._read(pipe, "in_flight"))
+        yield from ((envelope, "delayed") for envelope in self._read(pipe, "not_due"))
 
     def dead_letters(self, pipe: str) -> Iterator[DeadLetter]:
         return self._read(pipe, "dead")
@@ -46,6 +55,13 @@ class PagedStore(Store):
 
     def retry_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
         return self._sweep(pipe, "dead", ids, revive=True)
+
+    def retry_dead_as(self, pipe: str, corrected: Envelope) -> bool:
+        after = None
+        while True:
+            count, after = self._correct_page(pipe, corrected, after)
+            if count or after is None:
+                return count > 0
 
     def delete_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
         return self._sweep(pipe, "dead", ids)

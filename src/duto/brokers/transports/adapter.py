@@ -85,6 +85,9 @@ class PlainQueue(Queue):
     def retry_dead(self, pipe: str, ids: Sequence[str] | None) -> int:
         return self._remove(pipe, ids, dead=True, requeue=True)
 
+    def retry_dead_as(self, pipe: str, corrected: Envelope) -> bool:
+        return self._remove(pipe, [corrected.id], dead=True, requeue=True, corrected=corrected) > 0
+
     def values(self, prefixes: Sequence[str]) -> dict[str, Value]:
         found = self._call(self._transport.records).items()
         return {name: Value(data) for name, data in found if name.startswith(tuple(prefixes))}
@@ -145,17 +148,25 @@ class PlainQueue(Queue):
         self._holding = None
 
     def _remove(
-        self, pipe: str, ids: Sequence[str] | None, *, dead: bool, requeue: bool = False
+        self,
+        pipe: str,
+        ids: Sequence[str] | None,
+        *,
+        dead: bool,
+        requeue: bool = False,
+        corrected: Envelope | None = None,
     ) -> int:
         transport, wanted = self._transport, None if ids is None else set(ids)
         with transport.connected(), closing(transport.find(pipe, wanted, dead=dead)) as pages:
             count = transport.clear(pipe, dead=dead) if ids is None and not requeue else 0
             for page in pages:
                 with suppress(LeaseLost):  # Someone took one first. The rest are found again.
-                    transport.commit(Commit([_afresh(held) for held in page if requeue], page))
+                    again = [_afresh(held, corrected) for held in page if requeue]
+                    transport.commit(Commit(again, page))
                     count += len(page)
         return count
 
 
-def _afresh(dead: Held) -> Addition:
-    return Addition(dead.pipe, Stored(replace(dead.stored.envelope, ttl=None)), source=dead)
+def _afresh(dead: Held, corrected: Envelope | None) -> Addition:
+    envelope = replace(corrected or dead.stored.envelope, ttl=None)
+    return Addition(dead.pipe, Stored(envelope), source=None if corrected else dead)

@@ -1,5 +1,6 @@
 // Single dead letters: a line each, which opens to its body, its traceback and an editor.
 
+import { act, actionButton } from "./actions.js";
 import { address, get, link, redraw } from "./api.js";
 import { settleButtons } from "./dead-actions.js";
 import { html } from "./dom.js";
@@ -21,6 +22,10 @@ export function letterList(pipe, match) {
       if (state.isOpen) state.letter = await get("letter", which).catch((failure) => failure);
       redraw();
     };
+    const edit = () => {
+      state.draft = state.letter.body;
+      redraw();
+    };
     return html(
       "details",
       { key, open: state.isOpen, ontoggle },
@@ -37,10 +42,12 @@ export function letterList(pipe, match) {
           "div",
           { class: "letter" },
           contents(state.letter),
+          state.draft != null && editor(pipe, id, state, hasTraces),
           html(
             "div",
             { class: "row top" },
             settleButtons("", { pipe, ids: [id] }, { count: 1, parts: Number(is_part) }, `\n${id}`),
+            state.letter?.edited_as && state.draft == null && html("button", { onclick: edit }, "Edit"),
             html("a", { href: address("body", which), download: id }, "Download the body"),
             hasTraces && html("a", { href: link("trace", trace) }, "See its trace"),
           ),
@@ -62,5 +69,25 @@ function contents(letter) {
     part("Key", letter.key),
     part("Headers", headers.join("\n")),
     part("Traceback", letter.traceback, "traceback") || part("Error", letter.error),
+  );
+}
+
+function editor(pipe, id, state, hasTraces) {
+  const json = state.letter.edited_as === "json";
+  const close = () => {
+    state.draft = null;
+    redraw();
+  };
+  const retry = async () => {
+    const describe = () => "Retrying it with the corrected body.";
+    if (await act("letter", { pipe, id, body: state.draft, json }, describe)) close();
+  };
+  const field = { rows: 8, spellcheck: "false", oninput: (event) => (state.draft = event.target.value) };
+  return html(
+    "div",
+    { class: "editor" },
+    html("label", {}, html("h4", {}, `Corrected body, as ${json ? "JSON" : "text"}`), html("textarea", field, state.draft)),
+    note(hasTraces ? "The original stays in its trace." : "This broker keeps no history, so the original is lost."),
+    html("div", { class: "row" }, actionButton("Retry with this body", retry), html("button", { onclick: close }, "Cancel")),
   );
 }

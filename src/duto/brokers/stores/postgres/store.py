@@ -16,7 +16,7 @@ from duto.brokers.stores.postgres.session import Session
 from duto.brokers.stores.postgres.vacuum import Vacuum
 from duto.errors import BrokerUnavailable, LeaseLost, UsageError
 from duto.model.bundle import count_of
-from duto.model.envelope import Envelope, Outgoing, unpack_all
+from duto.model.envelope import Envelope, Outgoing, pack, unpack_all
 from duto.model.jobs import NEWS, JobRecord, is_job, job_of
 from duto.model.records import (
     CLAIM_BYTES,
@@ -171,6 +171,8 @@ class PostgresStore(PagedStore):
             pass
 
     def _page(self, pipe: str, state: State, after: Cursor) -> tuple[list[Any], Cursor]:
+        if state == "not_due" and self._is_format_1():  # Its routines cannot read them.
+            return [], None
         request = json.encode({"pipe": pipe, "state": state, "after": after}).decode()
         reply, payload = self._session.call("read", lambda _: (request, b""))
         page = json.decode(reply, type=Page)
@@ -184,6 +186,14 @@ class PostgresStore(PagedStore):
         keyed = None if ids is None else dict.fromkeys(ids)
         request = {"pipe": pipe, "state": state, "ids": keyed, "revive": revive, "after": after}
         page = self._ask("sweep", Page, **request, names_messages=not all(map(is_job, ids or ())))
+        return page.count, page.next
+
+    def _correct_page(self, pipe: str, corrected: Envelope, after: Cursor) -> tuple[int, Cursor]:
+        if self._is_format_1():
+            raise too_old_to("correct a dead letter")
+        request = {"pipe": pipe, "state": "dead", "ids": {corrected.id: None}, "after": after}
+        encoded = json.encode(request | {"revive": True}).decode(), pack(corrected)
+        page = json.decode(self._session.call("correct", lambda _: encoded)[0], type=Page)
         return page.count, page.next
 
     def _discard_groups(self, pipe: str) -> bool:

@@ -17,7 +17,7 @@ from duto.brokers.stores.redis.records import read_records, record_of_one
 from duto.brokers.stores.redis.results import Exchanged, Page, Placed, Sent
 from duto.brokers.stores.redis.scripts import Access
 from duto.model.bundle import Bundle, bundled
-from duto.model.envelope import Outgoing
+from duto.model.envelope import Envelope, Outgoing
 from duto.model.jobs import NEWS, JobRecord, is_among, job_of
 from duto.model.records import (
     DeadLetter,
@@ -105,7 +105,12 @@ class RedisStore(PagedStore):
         return dict(zip(pipes, depths, strict=True))
 
     def _page(self, pipe: str, state: State, after: Cursor) -> tuple[list[Any], Cursor]:
-        page, messages = self._read_set(pipe, state, after, "due" if state == "delayed" else "+")
+        name, before = ("delayed" if state == "not_due" else state), "+"
+        if state == "delayed":
+            before = "due"
+        elif state == "not_due":
+            after = after or "due"
+        page, messages = self._read_set(pipe, name, after, before)
         envelopes = [envelope for _, envelope in messages]
         if state == "dead":
             deaths = zip(envelopes, page.deaths, strict=True)
@@ -122,6 +127,12 @@ class RedisStore(PagedStore):
             return 0, page.last
         count = self._revive(pipe, chosen) if revive else self._remove(pipe, state, chosen)
         return count, page.last
+
+    def _correct_page(self, pipe: str, corrected: Envelope, after: Cursor) -> tuple[int, Cursor]:
+        page, messages = self._read_set(pipe, "dead", after)
+        found: list[Placed] = [(place, corrected) for place, e in messages if e.id == corrected.id]
+        self._rewrite(pipe, "dead", found)
+        return self._revive(pipe, found) if found else 0, page.last
 
     def _read_set(
         self, pipe: str, name: str, after: Cursor, before: str = "+"
@@ -157,11 +168,11 @@ class RedisStore(PagedStore):
         return self._client.change("revive", int, pipe=pipe, places=[place for place, _ in dead])
 
     def _lift_ttl(self, pipe: str, state: State, messages: list[Placed]) -> None:
-        records = {
-            place: requests.binary(record_of_one(replace(envelope, ttl=None)))
-            for place, envelope in messages
-            if envelope.ttl is not None
-        }
+        lifted = [(place, replace(e, ttl=None)) for place, e in messages if e.ttl is not None]
+        self._rewrite(pipe, state, lifted)
+
+    def _rewrite(self, pipe: str, state: State, messages: list[Placed]) -> None:
+        records = {place: requests.binary(record_of_one(envelope)) for place, envelope in messages}
         if records:
             self._client.change("rewrite", bool, pipe=pipe, set=state, records=records)
 

@@ -265,9 +265,10 @@ class Queues:
     def _lift_ttl(self, seq: int, envelope: Envelope) -> None:
         if envelope.ttl is not None:
             envelope.ttl = None
-            self._db.execute(
-                "UPDATE messages SET envelope = ? WHERE seq = ?", (pack(envelope), seq)
-            )
+            self.rewrite(seq, envelope)
+
+    def rewrite(self, seq: int, envelope: Envelope) -> None:
+        self._db.execute("UPDATE messages SET envelope = ? WHERE seq = ?", (pack(envelope), seq))
 
     def remove(self, name: str, state: int, stored: Sequence[Stored]) -> None:
         pipe = self._pipes[name]
@@ -279,17 +280,18 @@ class Queues:
             self._release_keys(pipe, [(s.seq, s.envelope) for s in stored])
 
     def page(
-        self, name: str, state: int, after: Stored | None, *, due_only: bool = False
+        self, name: str, state: int, after: Stored | None, *, due: bool | None = None
     ) -> list[Stored]:
-        """The next messages of one state, in its order."""
+        """The next messages of one state, in its order. With `due`, of the delayed that are so."""
         if (pipe := self._pipes.find(name)) is None:
             return []
-        start = after[:2] if after else (-EVERYTHING, 0)
+        first = (self._now_ms + 1 if due is False else -EVERYTHING, -EVERYTHING)
+        start = after[:2] if after else first
         cursor = self._db.execute(
             f"SELECT place, seq, {self._count}, envelope FROM queue JOIN messages USING (seq) "
             "WHERE pipe = ? AND state = ? AND (place, seq) > (?, ?) AND place <= ? "
             f"ORDER BY place, seq LIMIT {PAGE}",
-            (pipe.id, state, *start, self._now_ms if due_only else EVERYTHING),
+            (pipe.id, state, *start, self._now_ms if due else EVERYTHING),
         )
         page: list[Stored] = []
         for place, last, count, packed in within_size(cursor):

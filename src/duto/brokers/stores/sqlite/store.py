@@ -12,10 +12,10 @@ from duto.brokers.interface import FORMAT
 from duto.brokers.stores.paging import Cursor, PagedStore, State
 from duto.brokers.stores.sqlite.database import Database
 from duto.brokers.stores.sqlite.queue import EVERYTHING, PAGE, within_size
-from duto.brokers.stores.sqlite.schema import DEAD, DELAYED, HELD, READY, migrate
+from duto.brokers.stores.sqlite.schema import DEAD, DELAYED, HELD, IN_FLIGHT, READY, migrate
 from duto.brokers.stores.sqlite.transaction import Transaction
 from duto.errors import UsageError
-from duto.model.envelope import MIB, Outgoing
+from duto.model.envelope import MIB, Envelope, Outgoing
 from duto.model.jobs import JobRecord, is_among
 from duto.model.records import (
     Depth,
@@ -35,6 +35,7 @@ LEAST_FREE_BYTES = 32 * MIB
 """What the write-ahead log grows to between checkpoints."""
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "9p", "ceph", "fuse.sshfs", "fuse.glusterfs")
 _STATES = {"ready": READY, "delayed": DELAYED, "held": HELD, "dead": DEAD}
+_STATES |= {"in_flight": IN_FLIGHT, "not_due": DELAYED}
 
 
 class SqliteStore(PagedStore):
@@ -117,7 +118,8 @@ class SqliteStore(PagedStore):
 
     def _page(self, pipe: str, state: State, after: Cursor) -> tuple[list[Any], Cursor]:
         with self._transaction(write=False) as tx:
-            page = tx.queues.page(pipe, _STATES[state], after, due_only=state == "delayed")
+            due = {"delayed": True, "not_due": False}.get(state)
+            page = tx.queues.page(pipe, _STATES[state], after, due=due)
             read = [tx.queues.dead_letter(pipe, s) if state == "dead" else s.envelope for s in page]
         return read, page[-1] if page else None
 
@@ -131,6 +133,15 @@ class SqliteStore(PagedStore):
                 tx.queues.revive(pipe, found)
             elif found:
                 tx.remove(pipe, _STATES[state], found)
+        return len(found), page[-1] if page else None
+
+    def _correct_page(self, pipe: str, corrected: Envelope, after: Cursor) -> tuple[int, Cursor]:
+        with self._transaction(write=True) as tx:
+            page = tx.queues.page(pipe, DEAD, after)
+            found = [s._replace(envelope=corrected) for s in page if s.envelope.id == corrected.id]
+            for stored in found:
+                tx.queues.rewrite(stored.seq, corrected)
+                tx.queues.revive(pipe, [stored])
         return len(found), page[-1] if page else None
 
     def _discard_groups(self, pipe: str) -> bool:

@@ -43,7 +43,8 @@ BEGIN
         FROM read_jobs(texts(_request -> 'ids'), (_request -> 'with_replies')::boolean);
     WHEN 'cancel_jobs' THEN reply := cancel_jobs(texts(_request -> 'ids'));
     WHEN 'forget_jobs' THEN reply := forget_jobs(texts(_request -> 'ids'));
-    WHEN 'sweep' THEN reply := sweep(_request);
+    WHEN 'sweep' THEN reply := sweep(_request, NULL);
+    WHEN 'correct' THEN reply := sweep(_request, _bodies);
     WHEN 'discard_groups' THEN reply := to_json(discard_oldest(_request ->> 'pipe'));
     WHEN 'admit' THEN reply := to_json(lock_and_admit(texts(_request -> 'pipes')));
     WHEN 'write' THEN PERFORM write_values(_request -> 'writes', _bodies);

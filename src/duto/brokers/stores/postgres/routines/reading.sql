@@ -71,11 +71,16 @@ BEGIN
     END LOOP;
 END $$;
 
--- Of the delayed messages, only those that are due.
+-- Of the delayed messages, only those that are due, or else only those that are `not_due`.
 CREATE FUNCTION read_page(_request jsonb, OUT reply json, OUT payload bytea)
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _until float8 := CASE _request ->> 'state' WHEN 'delayed' THEN clock() ELSE 'inf' END;
 BEGIN
+    IF _request ->> 'state' = 'not_due' THEN
+        _request := _request || jsonb_build_object('state', 'delayed', 'after', coalesce(
+            nullif(_request -> 'after', 'null'), jsonb_build_array(clock(), 1::bigint << 62)));
+    END IF;
     SELECT json_build_object('facts', facts, 'next', next), envelopes INTO reply, payload
-    FROM page(_request, CASE _request ->> 'state' WHEN 'delayed' THEN clock() ELSE 'inf' END),
-        describe(row_ids);
+    FROM page(_request, _until), describe(row_ids);
 END $$;

@@ -32,8 +32,8 @@ BEGIN
     END IF;
 END $$;
 
--- Removes or revives the chosen messages of one page.
-CREATE FUNCTION sweep(_request jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+-- Removes or revives the chosen messages of one page. A revived one may get a new envelope.
+CREATE FUNCTION sweep(_request jsonb, _corrected bytea) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     _pipe text := _request ->> 'pipe';
     _ids jsonb := nullif(_request -> 'ids', 'null');
@@ -69,7 +69,8 @@ BEGIN
         END LOOP;
         UPDATE messages SET
             state = waiting_state(has_turn, NULL), place = waiting_place(has_turn, NULL, rank),
-            attempts = 0, strikes = 0, alone = false, revived = true, death = NULL
+            attempts = 0, strikes = 0, alone = false, revived = true, death = NULL,
+            envelope = coalesce(_corrected, envelope)
         WHERE ctid = ANY (_rows);
     ELSE
         FOR _message IN

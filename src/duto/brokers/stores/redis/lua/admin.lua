@@ -16,6 +16,7 @@ end
 function commands.page()
   local pipe = Pipes.open(request.pipe)
   local set, from = pipe[request.set], request.after and '(' .. request.after or '-'
+  if request.after == 'due' then from = DUE_BY_NOW end
   local to = request.before == 'due' and DUE_BY_NOW or request.before
   local places = call('ZRANGEBYLEX', set, from, to, 'LIMIT', 0, Pipes.page_length(pipe))
   places = Bundles.trim(places, BATCH)
@@ -23,7 +24,8 @@ function commands.page()
   map(read_fields(pipe.messages, tickets), attach_record)
   if last and count_of(last) > 1 then
     -- Past all of the bundle's messages, even if it is cut before the next page.
-    last = new_ticket(priority_of(last), sequence_of(last) + count_of(last), 0)
+    local lead, ticket = last:sub(1, -TICKET_LENGTH - 1), ticket_at(last)
+    last = lead .. new_ticket(priority_of(ticket), sequence_of(ticket) + count_of(ticket), 0)
   end
   local deaths = set == pipe.dead and read_fields(pipe.deaths, tickets) or {}
   return { places = places, last = last, deaths = map(deaths, cmsgpack.unpack) }
