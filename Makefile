@@ -27,7 +27,8 @@ bench: .venv/for-benchmarks bytecode
 	$(BIN)/python -m benchmarks.peers --latency
 
 bench-all: bench
-	for name in jobs spreading splits scaling allocation features overheads endurance dashboard; do \
+	for name in jobs spreading splits scaling allocation features overheads endurance dashboard \
+		ends outages fairness workers database; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
@@ -36,6 +37,7 @@ docs: .venv/for-tests
 
 chaos: .venv/for-tests bytecode
 	$(BIN)/python -m tests.chaos
+	$(BIN)/python -m tests.chaos.database
 
 # For example: make model SEED=7
 model: .venv/for-tests

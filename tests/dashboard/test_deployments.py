@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from duto.model.plan import FilterSpec
 from tests.dashboard.seeding import card, record
+from tests.docs.reader import only_block
 from tests.project import Project, eventually
 from tests.servers.postgres import Postgres
 from tests.servers.web import Nginx, Prometheus
@@ -23,6 +24,7 @@ def test_behind_nginx_it_works_or_names_the_setting_and_never_looks_live_when_it
     nginx = own_servers.start(
         Nginx,
         locations=f"""
+            {only_block("docs/dashboard.md", "nginx").replace("http://127.0.0.1:8000", upstream)}
             location /plain/ {{ proxy_pass {upstream}/; }}
             location /portless/ {{ proxy_pass {upstream}/; proxy_set_header Host $host; }}
             location /bare {{ proxy_pass {upstream}/; proxy_set_header Host $http_host; }}
@@ -42,6 +44,7 @@ def test_behind_nginx_it_works_or_names_the_setting_and_never_looks_live_when_it
         ("plain/", "Pause", True),
         ("portless/", "Resume", False),
         ("bare", "Pause", True),
+        ("duto/", "Resume", False),
     ):
         page.goto(f"{proxy}/{path}")
         page.get_by_role("button", name=action).dblclick(delay=150)

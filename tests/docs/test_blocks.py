@@ -15,6 +15,7 @@ pytestmark = pytest.mark.posix("shell")
 NOT_CODE = ("", "text")
 TESTED_ELSEWHERE = {
     ("docs/brokers/rabbitmq.md", "sh"): "tests/brokers/transports/test_rabbitmq.py",
+    ("docs/dashboard.md", "nginx"): "tests/dashboard/test_deployments.py",
     ("docs/database.md", "sql"): "tests/database/test_tables.py",
     **{
         ("docs/deployment.md", language): "tests/docs/test_blocks.py"

@@ -88,13 +88,6 @@ class Queue(ABC):
         A call that took nothing is not remembered.
         """
 
-    def send_within(self, connection: object, messages: Sequence[Outgoing]) -> list[str]:
-        """As `send`, inside the caller's own transaction."""
-        raise UsageError(
-            f"connection= needs a pipe on PostgreSQL, and this one is on {self.title}. "
-            "Leave it out, or change the URL."
-        )
-
     @abstractmethod
     def forward(self, hops: Sequence[ForwardedHop]) -> None:
         """Durably add the outputs of hops from another broker, whatever the capacity.

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Annotated
 
 import typer
@@ -60,19 +61,20 @@ def retry(
     everything: All = False,
     match: Match = None,
     body: Annotated[
-        str | None, typer.Option("--body", metavar="BODY", help="A corrected body, for one ID.")
+        str | None, typer.Option("--body", metavar="BODY", help="A corrected body, for one letter.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="BODY is JSON, not text.")] = False,
     url: Url = None,
 ) -> None:
     """Put dead letters back where they failed, with fresh attempts."""
     if body is not None:
-        if not ids or len(ids) > 1 or everything or match is not None:
-            raise UsageError(f"--body takes one id. `duto dead list {pipe}` shows the ids.")
-        locator = connect(url)
-        retry_corrected(
-            locator, _pipe_named(locator, pipe), ids[0], parse_body(body, as_json=as_json)
-        )
+        locator, name, chosen = _choose(pipe, ids, everything, match, url)
+        if len(found := list(islice(chosen or (), 2))) != 1:
+            raise UsageError(
+                "--body takes one id, or a --match that finds exactly one letter. "
+                f"`duto dead list {pipe}` shows the ids."
+            )
+        retry_corrected(locator, name, found[0], parse_body(body, as_json=as_json))
         say("Retrying 1 dead letter, with the corrected body.")
     elif as_json:
         raise UsageError("--json says how to read --body. Give that too, or leave it out.")

@@ -6,7 +6,7 @@ from enum import IntEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from duto.model.envelope import Outgoing, derived_id
+from duto.model.envelope import MAX_ERROR_CHARACTERS, Outgoing, derived_id
 from duto.model.plan import FilterSpec
 from duto.model.records import Death, Delivery, PutBack
 
@@ -68,7 +68,8 @@ def _backoff(spec: FilterSpec, failures: int) -> float:
 def copy_of_dead(death: Death, pipe: str) -> Outgoing:
     """For a filter's `dead_to`. It belongs to no job or group, and has none of the limits."""
     dead = death.delivery.envelope
-    copy = replace(dead, id=derived_id(dead.id, dead.trace, -2, pipe), error=death.error)
+    error = death.error[:MAX_ERROR_CHARACTERS]
+    copy = replace(dead, id=derived_id(dead.id, dead.trace, -2, pipe), error=error)
     return Outgoing(
         pipe, replace(copy, ttl=None, dedupe=None, cost=None, groups=None, original=None)
     )

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from duto.model.envelope import Outgoing, new_id
+from duto.model.envelope import MAX_ERROR_CHARACTERS, Outgoing, new_id
 from duto.model.plan import FilterSpec, Plan
 from duto.model.policy import copy_of_dead
 from duto.model.records import Death, ForwardedHop, Lease
@@ -57,5 +57,6 @@ def _send_copied(send: Callable[[Outgoing], None], copy: Outgoing, blob: str | N
 
 
 def _without_body(copy: Outgoing, why: str) -> Outgoing:
-    error = f"{copy.envelope.error} (The body is left out of this copy: {why}.)"
+    remark = f" (The body is left out of this copy: {why}.)"
+    error = (copy.envelope.error or "")[: MAX_ERROR_CHARACTERS - len(remark)] + remark
     return replace(copy, envelope=replace(copy.envelope, body=b"", blob=None, error=error))

@@ -7,11 +7,11 @@ from contextlib import suppress
 from duto.codecs import BodyError
 from duto.errors import Defer, Pause, Reject, descriptor_shortage
 from duto.loading import class_name, is_among_classes, user_traceback
+from duto.model.envelope import MAX_ERROR_CHARACTERS
 from duto.model.plan import FilterSpec
 from duto.model.policy import Failure, Verdict
 from duto.model.text import storable
 
-MAX_ERROR_CHARACTERS = 2000
 MAX_TRACEBACK_CHARACTERS = 20_000
 
 

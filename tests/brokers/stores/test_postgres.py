@@ -20,9 +20,11 @@ import pytest
 from psycopg.rows import dict_row
 
 import duto
+from duto.api.within import _arrive
 from duto.brokers import open_broker
 from duto.brokers.stores.postgres import schema as schemas
 from duto.brokers.stores.postgres import session, vacuum
+from duto.database.links import link_to, perform
 from duto.errors import BrokerError, BrokerUnavailable, Conflict, DutoError, LeaseLost, UsageError
 from duto.model.envelope import MIB, Membership
 from duto.model.records import Claim, Depth, Entry, ForwardedHop, Settlement, Value, Write
@@ -30,6 +32,11 @@ from tests.brokers.conformance.holder import Holder, debounced_message, depth, m
 from tests.brokers.conformance.test_races import race, until
 from tests.project import Project, eventually
 from tests.servers.postgres import PASSWORD, PgBouncer, Postgres
+
+
+def send_within(broker, connection, messages):
+    link = link_to(connection)
+    return perform(_arrive(link, broker.arrival(messages)), link)
 
 
 @pytest.fixture
@@ -121,7 +128,7 @@ def test_clients_that_race_to_set_up_share_one_store(
 
 def test_every_call_checks_the_oldest_writer(server, broker, connect, schema, application):
     caller = application(autocommit=True)
-    broker.send_within(caller, [message("a")])
+    send_within(broker, caller, [message("a")])
     server.sql(f"INSERT INTO {schema}.duto_format VALUES (98, 2)")
     assert (broker.format(), texts(connect().peek("in"))) == (98, ["a"])
     connected = [connect() for _ in range(3)]
@@ -137,7 +144,7 @@ def test_every_call_checks_the_oldest_writer(server, broker, connect, schema, ap
         with pytest.raises(UsageError, match=r"newer Duto \(format 99"):
             call()
     with pytest.raises(UsageError, match="Upgrade Duto"):
-        broker.send_within(caller, [message("b")])
+        send_within(broker, caller, [message("b")])
 
 
 def test_a_schema_with_other_tables_is_left_alone(server, broker, schema):
@@ -169,7 +176,7 @@ def test_a_dump_restores_to_a_working_store(server, schema, broker, connect, app
     subprocess.run([server.tool("pg_restore"), "-d", copy], input=dump, check=True)
     restored = connect(f"{copy}?namespace={schema}", create=False)
     caller = application(copy, autocommit=True)
-    restored.send_within(caller, [message("twin", dedupe="d"), message("new")])
+    send_within(restored, caller, [message("twin", dedupe="d"), message("new")])
     assert texts(Holder(restored).gather(3, recover=True)) == ["in flight", "waiting", "new"]
     assert depth(restored) == Depth(in_flight=3)
 
@@ -520,13 +527,13 @@ def test_counts_hold_while_senders_callers_and_runners_race(
     server, schema, broker, connect, application
 ):
     stays_open = application()
-    broker.send_within(stays_open, [message("last")])
+    send_within(broker, stays_open, [message("last")])
 
     def send(within):
         sender, caller = connect(), application()
         caller.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
         for n in range(60):
-            sender.send_within(caller, [message(n)]) if within else sender.send([message(n)], 999)
+            send_within(sender, caller, [message(n)]) if within else sender.send([message(n)], 999)
             caller.commit() if n % 4 else caller.rollback()
 
     def work():
@@ -610,10 +617,10 @@ def test_a_send_commits_and_rolls_back_with_its_caller(broker, runner, applicati
     )
     caller.execute("SET search_path = pg_catalog")
     caller.commit()
-    broker.send_within(caller, [message("undone", key="鍵", dedupe="鍵"), message("undone")])
+    send_within(broker, caller, [message("undone", key="鍵", dedupe="鍵"), message("undone")])
     caller.rollback()
-    ids = broker.send_within(caller, [message("a", key="鍵", dedupe="鍵"), message("b")])
-    broker.send_within(caller, [message("late", key="鍵", delay=600.0)])
+    ids = send_within(broker, caller, [message("a", key="鍵", dedupe="鍵"), message("b")])
+    send_within(broker, caller, [message("late", key="鍵", delay=600.0)])
     assert caller.execute("SHOW search_path").fetchone() == {"search_path": "pg_catalog"}
     assert runner.claim() == []
     caller.commit()
@@ -642,7 +649,7 @@ def test_a_job_commits_and_rolls_back_with_its_caller(url, runner, application):
 def test_an_open_transaction_stalls_nobody_and_its_late_rows_run(broker, runner, application):
     caller = application()
     slow = [message("plain"), message("k slow", key="k"), message("twin", key="j", dedupe="d")]
-    broker.send_within(caller, [*slow, message("j next", key="j")])
+    send_within(broker, caller, [*slow, message("j next", key="j")])
     broker.set_ordered("in", True)
     broker.send([message("k first", key="k")], 10)
     first, winner = runner.claim(outputs=[message("winner", dedupe="d")])
@@ -657,7 +664,7 @@ def test_an_open_transaction_stalls_nobody_and_its_late_rows_run(broker, runner,
 
 def test_a_committed_send_comes_before_later_ones(broker, runner, application):
     broker.set_ordered("in", True)
-    [id] = broker.send_within(application(autocommit=True), [message("1", key="k", dedupe="d")])
+    [id] = send_within(broker, application(autocommit=True), [message("1", key="k", dedupe="d")])
     assert broker.send([message("twin", dedupe="d"), message("2", key="k")])[0] == id
     assert broker.send([message("no room")], 2) == []
     assert texts(broker.peek("in")) == ["1", "2"]
@@ -666,8 +673,8 @@ def test_a_committed_send_comes_before_later_ones(broker, runner, application):
 
 def test_a_callers_messages_join_a_pipe_that_became_fair(broker, runner, application):
     caller = application()
-    broker.send_within(caller, [message(f"none{n}") for n in range(3)])
-    broker.send_within(caller, [message(name, key="k") for name in ("k0", "k1")])
+    send_within(broker, caller, [message(f"none{n}") for n in range(3)])
+    send_within(broker, caller, [message(name, key="k") for name in ("k0", "k1")])
     broker.set_fair("in", True)
     caller.commit()
     assert texts(runner.claim()) == ["none0", "k0", "none1", "k1", "none2"]
@@ -679,7 +686,7 @@ def test_callers_debounce_with_each_other_and_with_senders(broker, runner, appli
     broker.set_ordered("in", True)
     broker.send([debounced_message("replaced", key=key) for key in "ab"])
     for name in ("a1", "a2", "b1"):
-        broker.send_within(caller, [debounced_message(name, 0.001, key=name[0])])
+        send_within(broker, caller, [debounced_message(name, 0.001, key=name[0])])
     broker.send([debounced_message("b2", 0.001, key="b")])
     eventually(lambda: depth(broker) == Depth(ready=2))
     assert texts(runner.claim()) == ["a2", "b2"]
@@ -688,23 +695,23 @@ def test_callers_debounce_with_each_other_and_with_senders(broker, runner, appli
 def test_callers_with_one_dedupe_key_get_one_id(server, broker, connect, application, background):
     [stored] = broker.send([message("stored", dedupe="old")])
     one, other = application(), application()
-    ids = broker.send_within(one, [message(key, dedupe=key) for key in ("new", "new", "old")])
+    ids = send_within(broker, one, [message(key, dedupe=key) for key in ("new", "new", "old")])
     assert ids == [ids[0], ids[0], stored]
-    waiting = background(connect().send_within, other, [message("twin", dedupe="new")])
+    waiting = background(send_within, connect(), other, [message("twin", dedupe="new")])
     eventually(lambda: someone_waits_for_a_lock(server))
     one.commit()
     assert waiting.result() == [ids[0]]
     other.commit()
     assert texts(broker.peek("in")) == ["stored", "new"]
     assert broker.purge("in", [ids[0]]) == 1
-    assert broker.send_within(one, [message("again", dedupe="new")]) != [ids[0]]
+    assert send_within(broker, one, [message("again", dedupe="new")]) != [ids[0]]
 
 
 def test_a_caller_whose_snapshot_is_older_than_the_store_can_send(broker, runner, application):
     caller = application()
     caller.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
     caller.execute("SELECT")
-    broker.send_within(caller, [message("a", key="k", dedupe="d")])
+    send_within(broker, caller, [message("a", key="k", dedupe="d")])
     caller.commit()
     assert texts(runner.claim()) == ["a"]
 
@@ -717,7 +724,7 @@ def test_callers_that_race_runners_keep_each_key_in_order(broker, connect, appli
         sender, caller = connect(), application()
         for n in range(40):
             if n % 3:
-                sender.send_within(caller, [message(n, key=key, dedupe=f"{key} {n}")])
+                send_within(sender, caller, [message(n, key=key, dedupe=f"{key} {n}")])
                 caller.commit()
             else:
                 sender.send([message(n, key=key)])
@@ -744,25 +751,25 @@ def test_a_caller_of_another_user_is_told_the_grants_it_needs(server, schema, br
         f"SELECT ON {schema}.seen",
     ):
         with pytest.raises(UsageError, match="needs USAGE on the schema"):
-            broker.send_within(caller, sent)
+            send_within(broker, caller, sent)
         server.sql(f"GRANT {grant} TO {user}")
-    broker.send_within(caller, sent)
+    send_within(broker, caller, sent)
     assert texts(broker.peek("in")) == ["a"]
 
 
 def test_a_connection_that_cannot_serve_is_refused(server, broker, connect, schema, application):
-    with pytest.raises(UsageError, match=r"psycopg\.Connection"):
-        broker.send_within(object(), [message("a")])
+    with pytest.raises(UsageError, match="connection= takes"):
+        send_within(broker, object(), [message("a")])
     elsewhere = server.url(new_database(server))
     with pytest.raises(UsageError, match="not connected to the database"):
-        broker.send_within(application(elsewhere), [message("a")])
+        send_within(broker, application(elsewhere), [message("a")])
     connect(f"{elsewhere}?namespace={schema}").pipes()
     with pytest.raises(UsageError, match="not connected to the database"):
-        broker.send_within(application(elsewhere), [message("a")])
+        send_within(broker, application(elsewhere), [message("a")])
     ended = application()
     ended.close()
     with pytest.raises(DutoError) as raised:
-        broker.send_within(ended, [message("a")])
+        send_within(broker, ended, [message("a")])
     # Unavailable would invite a repeat, but the transaction is gone.
     assert type(raised.value) is BrokerError
 
@@ -822,7 +829,7 @@ def test_format_1_serves_unchanged_and_clients_follow_the_upgrade(
     before = catalogue(server, schema)
     caller, receiver = application(), Holder(connect(), is_runner=False)
     broker.send([message("a"), message("purged"), message("b")], 5)
-    broker.send_within(caller, [message("c", key="k")])
+    send_within(broker, caller, [message("c", key="k")])
     caller.commit()
     assert broker.purge("in", [list(broker.peek("in"))[1].id]) == 1
     receiver.bury(*receiver.claim(1))
@@ -840,7 +847,7 @@ def test_format_1_serves_unchanged_and_clients_follow_the_upgrade(
     depths, told = broker.depths(broker.pipes()), []
     assert connect().upgrade(lambda *counts: told.append(counts))
     assert told == server.sql(f"SELECT count(*), count(*) FROM {schema}.messages")
-    broker.send_within(caller, [message("d")])
+    send_within(broker, caller, [message("d")])
     caller.commit()
     receiver.finish(held)
     assert broker.depths(depths) == depths | {"in": Depth(ready=3)}
@@ -870,7 +877,7 @@ def test_a_user_who_may_only_read_can_read_either_format(server, schema, broker,
 @pytest.mark.usefixtures("format_1")
 def test_an_upgrade_waits_for_an_open_transaction_and_counts_what_it_sent(broker, application):
     caller = application()
-    broker.send_within(caller, [message("a")])
+    send_within(broker, caller, [message("a")])
     with pytest.raises(BrokerUnavailable, match="while a transaction"):
         broker.upgrade(ignore)
     assert broker.format() == 1
@@ -899,7 +906,7 @@ def test_calls_that_meet_an_upgrade_half_way(
     server, url, schema, broker, connect, application, background, is_killed
 ):
     sender, writer, caller = connect(), connect(), application(autocommit=True)
-    broker.send_within(caller, [message("a")])
+    send_within(broker, caller, [message("a")])
     gate = application()
     # The upgrade comes to this function when it has locked the tables.
     gate.execute(f"ALTER FUNCTION {schema}.dispatch COST 7")
@@ -914,7 +921,7 @@ def test_calls_that_meet_an_upgrade_half_way(
     released = background(call_as_the_release, old, schema, "sweep", '{"pipe":"in","state":"dead"}')
     current = [
         background(sender.send, [message("b")]),
-        background(broker.send_within, caller, [message("c")]),
+        background(send_within, broker, caller, [message("c")]),
         background(writer.write, [Write("mine", b"yes")]),
     ]
     wait_until_blocked(5)

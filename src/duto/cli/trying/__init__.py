@@ -1,6 +1,7 @@
 """`duto try`."""
 
 import logging
+from collections.abc import Container
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -30,7 +31,7 @@ def try_(
 ) -> None:
     """Call one filter once, in this process, and print its outputs. Nothing is committed."""
     app, plan = load(target, url, "text", calls_here=True)
-    spec = _find(plan, filter)
+    spec = _find(plan, app._declared.code, filter)
     deliveries = inputs(plan, spec, body, as_json, dead)
     logs.tag_records(spec.name)
     if logs.show(logging.getLogger(), "text"):
@@ -40,8 +41,8 @@ def try_(
         raise Exit(1)
 
 
-def _find(plan: Plan, name: str) -> FilterSpec:
-    specs = {spec.name: spec for spec in plan.filters if not spec.seals}
+def _find(plan: Plan, declared: Container[str], name: str) -> FilterSpec:
+    specs = {spec.name: spec for spec in plan.filters if spec.name in declared and not spec.seals}
     if name not in specs:
         raise UsageError(
             f"There is no filter {name!r} to try (known: {listed(specs)})."

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import psycopg
 from msgspec import json
-from psycopg.rows import TupleRow, tuple_row
+from psycopg.rows import TupleRow
 
 from duto.brokers.interface import too_old_to
 from duto.brokers.stores.paging import Cursor, PagedStore, State
@@ -76,24 +75,6 @@ class PostgresStore(PagedStore):
         self._check_format_for(messages)
         reply, _ = self._session.call("send", lambda request: request.to_send(messages, capacity))
         return json.decode(reply, type=Sent).stamp(messages)
-
-    def send_within(self, connection: object, messages: Sequence[Outgoing]) -> list[str]:
-        if not isinstance(connection, psycopg.Connection):
-            kind = type(connection)
-            raise UsageError(
-                f"connection= takes a psycopg.Connection (psycopg 3, not async), "
-                f"not a {kind.__module__}.{kind.__qualname__}."
-            )
-        if not messages:
-            return []
-        arrival = self.arrival(messages)
-        try:
-            with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-                cursor.execute(arrival.statement.replace("?", "%b"), arrival.values, prepare=False)
-                [(reply,)] = cursor.fetchall()
-        except psycopg.Error as error:
-            raise arrival.explain(error.sqlstate or "", str(error)) from error
-        return arrival.ids(reply)
 
     def arrival(self, messages: Sequence[Outgoing]) -> Arrival:
         """A send for the caller to run in its own transaction."""
