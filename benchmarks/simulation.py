@@ -11,8 +11,8 @@ from tests.constraint.simulator.scoring import SECONDS, load, question, score
 from tests.constraint.simulator.truth import Truth
 from tests.constraint.simulator.world import World
 
-FIRST_SEED = 100_000
-"""The model was developed on the seeds below 10,000."""
+FIRST_SEED = 200_000
+"""The model was developed on the seeds below this."""
 
 
 def report(title, passed, judged, misses):

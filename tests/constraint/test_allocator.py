@@ -203,7 +203,7 @@ def test_long_calls_on_a_crowded_machine_are_not_taken_for_waiting():
     [(0.1, "passed", 10, 120), (0.5, "could pass about", 2, 24)],
 )
 def test_it_reports_the_rate_before_and_after_scaling(wait, wording, before, after):
-    report = World(chain(Stage("a", wait))).run(15).reasons[1]
+    report = World(chain(Stage("a", wait), backlog=int(55 / wait))).run(15).reasons[1]
     rates = re.fullmatch(
         rf"a {wording} (\S+) messages a second before scaling, and passes (\S+) now", report
     )

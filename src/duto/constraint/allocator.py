@@ -6,25 +6,22 @@ from collections.abc import Mapping
 from statistics import median_low
 from typing import NamedTuple
 
+from duto.constraint.histories import SHORT_BACKLOG_SECONDS
 from duto.constraint.model import Model, first_of
+from duto.constraint.needs import IDLE_SECONDS, MOST_IDLE_SECONDS, Needs
 from duto.constraint.observation import Observation, Observed, observe, on_hand
 from duto.constraint.profiler import Profiler
-from duto.constraint.samples import Activity, FilterSample, Sample
+from duto.constraint.samples import Activity, Sample
 from duto.model.plan import Plan
 from duto.model.text import amount, counted
 from duto.model.topology import Topology
 
 RECENT_SAMPLES = 2
 LEAST_GAIN = 1.025
-IDLE_SECONDS = 8
-"""A filter keeps the workers that it needed in this time, or for longer if they are dear."""
-MOST_IDLE_SECONDS = 600
-IDLE_LOADS = 10
-"""An idle worker is kept for this many times as long as it took to load."""
 SECONDS_A_GIGABYTE = 4
 """Of work that a new worker must have ahead of it, to be worth its memory."""
-SHORT_BACKLOG_SECONDS = 5
-TARGET_BUSY = 0.7
+LONG_BACKLOG_SECONDS = 60
+"""Beside which a few seconds of measuring cost nothing."""
 SATURATED = 0.7
 ENOUGH_CALLS = 5
 """To quote the rate at which they ended."""
@@ -36,48 +33,6 @@ class Decision(NamedTuple):
     reason: str
 
 
-class _Use:
-    """How many workers one filter has needed, and how long it is to keep those that it did not."""
-
-    def __init__(self) -> None:
-        self.worker_bytes = 0
-        self.load_seconds = 0.0
-        self.changed_at = self.shrunk_at = -math.inf
-        self.was_in_use = False
-        """It had calls when it last lost workers."""
-        self._patience: float = IDLE_SECONDS
-        self._needs: deque[tuple[float, int]] = deque()
-        """When each number was last needed, the largest first."""
-
-    def note(self, sample: FilterSample, needed: float, now: float) -> None:
-        self.worker_bytes = sample.worker_bytes or self.worker_bytes
-        self.load_seconds = sample.load_seconds or self.load_seconds
-        self._need(sample.workers if sample.is_starting else math.ceil(needed / TARGET_BUSY), now)
-
-    def _need(self, count: int, now: float) -> None:
-        while self._needs and self._needs[-1][1] <= count:
-            self._needs.pop()
-        self._needs.append((now, count))
-
-    def needed_since(self, moment: float) -> int:
-        return next((count for at, count in self._needs if at > moment), 0)
-
-    def patience(self, *, is_memory_short: bool) -> float:
-        if is_memory_short:
-            return IDLE_SECONDS
-        return min(max(self._patience, IDLE_LOADS * self.load_seconds), MOST_IDLE_SECONDS)
-
-    def note_growth(self, count: int, now: float) -> None:
-        """Workers that are wanted back soon after they went should have stayed."""
-        if (gone := now - self.shrunk_at) < 10 * self._patience:
-            factor = 5 if self.was_in_use else 1.5
-            self._patience = min(factor * self._patience, MOST_IDLE_SECONDS)
-        elif MOST_IDLE_SECONDS < gone < math.inf:
-            self._patience = IDLE_SECONDS
-        self.shrunk_at = -math.inf
-        self._need(count, now)
-
-
 class Allocator:
     def __init__(self, plan: Plan, budget: int) -> None:
         self._plan = plan
@@ -85,12 +40,14 @@ class Allocator:
         self._specs = self._topology.readers
         self._budget = budget
         self._profilers: dict[str, Profiler] = {}
-        self._uses: dict[str, _Use] = {}
+        self._needs: dict[str, Needs] = {}
         self._recent: deque[Sample] = deque(maxlen=4)
         self._now = 0.0
         """Seconds of samples so far."""
         self._settled_at = self._moved_at = 0.0
         self._moves = 0
+        self._own_share = 1.0
+        """Of the cores: what it uses, and what nothing does."""
         self._before_trial: Observed | None = None
         self._said_memory_is_short = False
 
@@ -107,6 +64,8 @@ class Allocator:
         known = {pipe: profiler.profile for pipe, profiler in self._profilers.items()}
         recent = list(self._recent)[-RECENT_SAMPLES:]
         seen = observe([recent], [self._specs[pipe] for pipe in known], known)
+        # Cores are shared by process, so other programs yield to as many workers as there are.
+        self._own_share, seen.usable_cores = seen.usable_cores / seen.cores, seen.cores
         decision = (
             self._undo(workers, least)
             or self._grow(seen, workers, least, most)
@@ -115,10 +74,10 @@ class Allocator:
         if decision is None:
             return self._result_of_trial(seen)
         for pipe, count in decision.workers.items():
-            self._uses[pipe].changed_at = self._now
+            self._needs[pipe].changed_at = self._now
             self._settled_at = self._now + RECENT_SAMPLES + 0.5
             if count > workers[pipe]:
-                self._uses[pipe].note_growth(count, self._now)
+                self._needs[pipe].note_growth(count, self._now)
         return decision
 
     def _take_in(self, sample: Sample) -> None:
@@ -126,14 +85,14 @@ class Allocator:
         self._recent.append(sample)
         for pipe, measured in sample.filters.items():
             if pipe not in self._profilers:
-                self._profilers[pipe], self._uses[pipe] = Profiler(self._specs[pipe]), _Use()
+                self._profilers[pipe], self._needs[pipe] = Profiler(self._specs[pipe]), Needs()
             self._profilers[pipe].follow(measured, sample.seconds, self._now)
             needed = measured.share(Activity.BUSY, Activity.RESTARTING) * measured.workers
             if self._specs[pipe].concurrency > 1:
                 needed = max(needed, measured.cpu / sample.seconds)
-            self._uses[pipe].note(measured, needed, self._now)
+            self._needs[pipe].note(measured, needed, self._now)
             if measured.is_starting and not measured.is_shared:
-                self._uses[pipe].changed_at = self._now
+                self._needs[pipe].changed_at = self._now
             if measured.commits and measured.commits.outages:
                 self._settled_at = self._now + RECENT_SAMPLES - 0.5
 
@@ -189,18 +148,21 @@ class Allocator:
         floors, caps = {**least, **sleepers}, {**most, **sleepers}
         current, arriving = model.throughput(workers), self._arrivals(model)
         waiting, enough = self._work_ahead(model, slowest, current, arriving)
+        is_long = waiting > LONG_BACKLOG_SECONDS * current
+        if is_long and self._profilers[slowest].trials.lacks_baseline:
+            return None
         for pipe, count in awake.items():
             spec = self._specs[pipe]
             observed = model.filters[pipe]
             if pipe not in model.profiles:
                 # It keeps what it has needed lately, unless it has run dry.
                 seconds = IDLE_SECONDS if not observed.totals.is_idle else RECENT_SAMPLES
-                needed = self._uses[pipe].needed_since(self._now - seconds)
+                needed = self._needs[pipe].needed_since(self._now - seconds)
                 is_free = not (observed.workers or observed.totals.is_shared or observed.has_work)
                 floors[pipe] = 0 if is_free else max(least[pipe], min(count, needed))
                 continue
             if waiting < SHORT_BACKLOG_SECONDS * current and arriving:
-                floors[pipe] = count  # A queue this short comes and goes by chance.
+                floors[pipe] = count
             calls = waiting * model.visits[pipe] / (spec.concurrency * (spec.batch or 1))
             useful = min(calls, self._profilers[pipe].trials.most_workers, self._budget)
             if observed.totals.is_failing:
@@ -217,7 +179,7 @@ class Allocator:
 
     def _is_pressed(self, observed: Observed) -> bool:
         """Its workers have been in place for the samples in hand, and were hardly ever idle."""
-        is_settled = self._now - self._uses[observed.spec.pipe].changed_at > RECENT_SAMPLES - 0.5
+        is_settled = self._now - self._needs[observed.spec.pipe].changed_at > RECENT_SAMPLES - 0.5
         working = observed.share(Activity.BUSY, Activity.RESTARTING)
         between = min(observed.share(Activity.BROKER), working / 2)
         return is_settled and working + between >= SATURATED
@@ -237,17 +199,20 @@ class Allocator:
         if donors:
             self._moves *= self._now - self._moved_at < MOST_IDLE_SECONDS / 4
             wariness = min(0.5 + self._moves / 2, 3)
-        own_error = model.profiles[constraint.spec.pipe].error
+        # Each move that had to be followed by another shows that the model is out.
+        doubt = model.profiles[constraint.spec.pipe].error + 0.01 * self._moves
         assured = min(
             [
                 predicted,
                 *(
                     model.capacity(pipe, affordable[pipe])
-                    / (1 + wariness * math.hypot(model.profiles[pipe].error, own_error))
+                    / (1 + wariness * math.hypot(model.profiles[pipe].error, doubt))
                     for pipe in donors
                 ),
             ]
         )
+        if donors and model.cpu_bound:
+            assured = min(assured, model.cpu_bound.throughput * self._own_share)
         if not current or assured < current * LEAST_GAIN:
             if model.throughput(wanted) > predicted * LEAST_GAIN and not self._said_memory_is_short:
                 self._said_memory_is_short = True
@@ -284,10 +249,10 @@ class Allocator:
             if has_more or is_held_back or on_hand(totals) is None:
                 return math.inf, math.inf
             waiting += count / visits / totals.runners
-        use = self._uses[slowest]
-        waiting = max(0.0, waiting - (current - arriving) * use.load_seconds)
+        needs = self._needs[slowest]
+        waiting = max(0.0, waiting - (current - arriving) * needs.load_seconds)
         # A worker is not worth starting for less work than it costs to start.
-        price = max(1.0, use.load_seconds + SECONDS_A_GIGABYTE * use.worker_bytes / 1e9)
+        price = max(1.0, needs.load_seconds + SECONDS_A_GIGABYTE * needs.worker_bytes / 1e9)
         return waiting + arriving * price, arriving + waiting / price
 
     def _arrivals(self, model: Model) -> float:
@@ -310,13 +275,13 @@ class Allocator:
         result, spare = dict(workers), self._recent[-1].spare_bytes
         while short := [pipe for pipe in wanted if result[pipe] < wanted[pipe]]:
             pipe = min(short, key=lambda pipe: self._capacity(model, pipe, result[pipe]))
-            size, donor = self._uses[pipe].worker_bytes, None
+            size, donor = self._needs[pipe].worker_bytes, None
             if sum(result.values()) >= model.observation.places or size > spare:
                 donors = [pipe for pipe in wanted if result[pipe] > wanted[pipe]]
                 if not donors:
                     break
                 donor = max(donors, key=lambda pipe: self._capacity(model, pipe, result[pipe] - 1))
-                spare += self._uses[donor].worker_bytes
+                spare += self._needs[donor].worker_bytes
             if (spare := spare - size) < 0:
                 break
             result[pipe] += 1
@@ -332,19 +297,19 @@ class Allocator:
         sample, fewer = self._recent[-1], {}
         loading = [p for p, f in sample.filters.items() if f.is_starting and not f.is_shared]
         for pipe, count in workers.items():
-            use = self._uses[pipe]
-            is_memory_short = sample.spare_bytes < use.worker_bytes
-            since = self._now - use.patience(is_memory_short=is_memory_short)
-            needed = max(least[pipe], use.needed_since(since))
+            needs = self._needs[pipe]
+            is_memory_short = sample.spare_bytes < needs.worker_bytes
+            since = self._now - needs.patience(is_memory_short=is_memory_short)
+            needed = max(least[pipe], needs.needed_since(since))
             # Workers that are loading elsewhere may soon bring it more to do.
             if needed < 0.8 * count and since >= 0 and not loading:
-                fewer[pipe], use.shrunk_at = needed, self._now
-                use.was_in_use = use.needed_since(self._now - IDLE_SECONDS / 2) > 0
+                fewer[pipe], needs.shrunk_at = needed, self._now
+                needs.was_in_use = needs.needed_since(self._now - IDLE_SECONDS / 2) > 0
         return Decision(fewer, "the rest were idle") if fewer else None
 
     def _result_of_trial(self, seen: Observation) -> Decision | None:
         before = self._before_trial
-        if before is None or self._now - self._uses[before.spec.pipe].changed_at < RECENT_SAMPLES:
+        if before is None or self._now - self._needs[before.spec.pipe].changed_at < RECENT_SAMPLES:
             return None
         self._before_trial = None
         if not (after := seen.filters[before.spec.pipe]).has_work:

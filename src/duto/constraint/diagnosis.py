@@ -4,18 +4,26 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from duto.constraint.histories import (
+    HELD_UP,
+    SHORT_BACKLOG_SECONDS,
+    arrivals,
+    is_growing,
+    keeps_up,
+    latest_window,
+    since_outage,
+    until_dry,
+)
 from duto.constraint.model import MOSTLY_DEFERRED, Bound, Limit, Model, first_of, is_broker_full
-from duto.constraint.observation import Observation, Observed, has_work, observe, on_hand
+from duto.constraint.observation import Observation, Observed, observe
 from duto.constraint.samples import Activity, Profile, Sample
 from duto.model.plan import MAX_WORKERS, FilterSpec
 from duto.model.topology import Topology
 
-WINDOW_SAMPLES = 6
-LONG_WINDOW_SAMPLES = 60
 LEAST_MESSAGES = 5
 CLOSE = 1.1
 """A limit that workers cannot lift is the cause once it is this near to theirs."""
-SHORT_BACKLOG_SECONDS = 5
+MANY_MESSAGES = 20
 NEARLY_ALL = 0.85
 MOST_ERROR = 0.15
 """A time left is given only if the pace has a smaller standard error."""
@@ -24,7 +32,6 @@ STOPS = (Limit.UNSERVED, Limit.FAILING, Limit.PAUSED)
 """These need someone's attention whatever else is slow, in this order."""
 _SEEN_WAITING = (Limit.PAUSED, Limit.FAILING, Limit.OUTPUT, Limit.KEY, Limit.RATE, Limit.BROKER)
 """Workers were seen to wait for these. Each may be the reason for those after it."""
-_HELD_UP = (Activity.BLOCKED, Activity.FAILING)
 
 
 @dataclass
@@ -84,9 +91,12 @@ class Diagnosis:
 
     def margin(self, workers: Mapping[str, int]) -> float:
         """Two standard errors of a prediction, as a share of it."""
-        predicted, margin = self.predict(workers), 0.0
+        predicted, margin, seen = self.predict(workers), 0.0, self.model.observation
         for bound in self.bounds(workers) if predicted else ():
             error = self.input_error if bound.limit is Limit.INPUT else self.model.error(bound)
+            if bound.limit is Limit.CPU and workers != self.model.workers:
+                # Other programs would yield or gain an unknown part of the cores.
+                error = max(error, (seen.cores / seen.usable_cores - 1) / 2)
             margin = max(margin, 2 * error - (bound.throughput / predicted - 1))
         return margin
 
@@ -141,26 +151,32 @@ def diagnose(
     *,
     is_live: bool,
     stops: Mapping[str, Limit] | None = None,
+    now: float = 0.0,
 ) -> Diagnosis | None:
     """`None` when too little was measured.
 
     Each history is one runner's, oldest first. `stops` are by pipe, and are what the store says.
     """
-    histories = [_since_outage(h if is_live else _until_dry(h)) for h in histories if h]
+    histories = [since_outage(h if is_live else until_dry(h)) for h in histories if h]
     is_cut_off = not all(histories)
     histories = [history for history in histories if history]
     known: dict[str, Profile | None] = {}
     for sample in (sample for history in histories for sample in history):
         known |= {pipe: f.profile or known.get(pipe) for pipe, f in sample.filters.items()}
-    seen = observe([_window(history) for history in histories], specs, known)
+    seen = observe([latest_window(history) for history in histories], specs, known)
     topology = Topology(specs)
-    for pipe, limit in sorted((stops or {}).items(), key=lambda stop: STOPS.index(stop[1])):
+    if stops:
+        pipe, limit = min(stops.items(), key=lambda stop: STOPS.index(stop[1]))
         model = Model(seen, first_of(seen.filters, topology))
         return Diagnosis(model, Bound(0.0, limit, pipe), 0.0)
-    if is_cut_off:
+    if is_cut_off or not histories:
         return None
+    latest = max(history[-1].at for history in histories)
+    is_idle = is_live and now > latest + 2 and all(history[-1].is_idle for history in histories)
+    now = now if is_idle else latest
     found = [
-        _diagnose_flow(seen, flow, topology, histories, is_live) for flow in _flows(seen, topology)
+        _diagnose_flow(seen, flow, topology, histories, is_live, now)
+        for flow in _flows(seen, topology)
     ]
     return min(found, key=urgency, default=None)
 
@@ -181,12 +197,13 @@ def _diagnose_flow(
     topology: Topology,
     histories: Sequence[Sequence[Sample]],
     is_live: bool,
+    now: float,
 ) -> Diagnosis | None:
     filters = {pipe: observed for pipe, observed in seen.filters.items() if pipe in flow}
     pressed = {
         pipe
         for pipe, observed in filters.items()
-        if (observed.has_work and not (is_live and _keeps_up(observed, histories)))
+        if (observed.has_work and not (is_live and keeps_up(observed, histories)))
         or _is_refused(observed)
         or (observed.queued > 0.5 and is_broker_full(observed))
     }
@@ -212,96 +229,22 @@ def _diagnose_flow(
         # Messages that go on waiting show that the input is not the limit, whatever is.
         if is_live and any(_is_stuck(observed) for observed in filters.values()):
             return None
-        entered, error = _arrivals(model.sources, histories)
+        entered, error = arrivals(model.sources, histories, now)
         return Diagnosis(model, Bound(entered, Limit.INPUT, None), entered, input_error=error)
     cause = _cause(model)
     if cause is None or (
         is_thin and cause.limit in (Limit.WORKERS, Limit.CPU, Limit.BROKER, Limit.LIMIT)
     ):
         return None
-    is_growing = any(_is_growing(pipe, histories) for pipe in model.sources)
-    return Diagnosis(model, cause, _throughput(model, cause), is_growing)
-
-
-def _until_dry(history: Sequence[Sample]) -> Sequence[Sample]:
-    """A finished run is judged before it ran out of work."""
-    loaded = [i for i, s in enumerate(history) if any(f.backlog for f in s.filters.values())]
-    active = [i for i, sample in enumerate(history) if not sample.is_idle]
-    if loaded and active[-1] - loaded[-1] < WINDOW_SAMPLES:
-        return history[: loaded[-1] + 1]
-    return history[: active[-1] + 1] if active else history
-
-
-def _since_outage(history: Sequence[Sample]) -> Sequence[Sample]:
-    """What was measured across an outage of the broker describes only the outage."""
-    for index in reversed(range(len(history))):
-        if any(f.commits and f.commits.outages for f in history[index].filters.values()):
-            return history[index + 1 :]
-    return history
-
-
-def _window(history: Sequence[Sample]) -> Sequence[Sample]:
-    """The latest samples under one allocation."""
-    window = list(history[-WINDOW_SAMPLES:])
-    states = [_state(sample) for sample in window]
-    start = max((i + 1 for i, state in enumerate(states) if state != states[-1]), default=0)
-    # The first sample of a state may span the change to it.
-    return window[start + 1 :] if start and len(window) - start > 1 else window[start:]
-
-
-def _state(sample: Sample) -> object:
-    return (
-        [
-            (f.workers, f.is_starting, f.share(Activity.PAUSED) > 0.5)
-            for f in sample.filters.values()
-            if not f.is_shared
-        ],
-        any(has_work(f) for f in sample.filters.values()),
-    )
-
-
-def _keeps_up(observed: Observed, histories: Sequence[Sequence[Sample]]) -> bool:
-    """A filter that is often idle also has busy spells, in which a short queue builds."""
-    pace = observed.busy_slots / observed.profile.service if observed.profile else observed.rate
-    if observed.totals.backlog > SHORT_BACKLOG_SECONDS * pace or not observed.shares:
-        return False
-    if observed.share(*_HELD_UP) > 0.1:
-        return False
-    starved = seconds = 0.0
-    for history in histories:
-        parts = [s.filters.get(observed.spec.pipe) for s in history[-LONG_WINDOW_SAMPLES // 2 :]]
-        for part in reversed(parts):
-            if part is None or part.is_idle:
-                break
-            starved += part.time.get(Activity.STARVED, 0.0)
-            seconds += sum(part.time.values())
-    # Short batches keep a filter busy however few messages come.
-    is_short_of_input = observed.spec.batch and observed.totals.backlog < observed.spec.batch
-    return starved > 0.1 * seconds or bool(is_short_of_input)
-
-
-def _arrivals(pipes: list[str], histories: Sequence[Sequence[Sample]]) -> tuple[float, float]:
-    """Messages a second and the relative error, over as long as that rate has been steady."""
-    now = max(history[-1].at for history in histories)
-    count = seconds = 0.0
-    for span in (3, 10, 30, LONG_WINDOW_SAMPLES):
-        samples = [s for history in histories for s in history if s.at > now - span + 0.5]
-        more = sum(s.filters[pipe].consumed for s in samples for pipe in pipes if pipe in s.filters)
-        # An idle runner stores no samples, so the gaps between them count too.
-        has_older = any(history[0].at <= now - span + 0.5 for history in histories)
-        longer = span if has_older else now - min(s.at - s.seconds for s in samples)
-        expected = more / longer * seconds
-        if abs(count - expected) > 3 * math.sqrt(expected) + expected / 2:
-            break
-        count, seconds = more, longer
-    return count / seconds, 1 / math.sqrt(max(count, 1))
+    grows = any(is_growing(pipe, histories) for pipe in model.sources)
+    return Diagnosis(model, cause, _throughput(model, cause), grows)
 
 
 def _is_refused(observed: Observed) -> bool:
     """Messages pile up while their calls are deferred, and not for want of workers."""
     totals = observed.totals
     is_piled_up = totals.backlog + totals.delayed > 2 * SHORT_BACKLOG_SECONDS * observed.rate
-    if not is_piled_up or totals.deferred < 3 or observed.share(*_HELD_UP) > 0.1:
+    if not is_piled_up or totals.deferred < MANY_MESSAGES or observed.share(*HELD_UP) > 0.1:
         return False
     if observed.share(Activity.STARVED) > 0.25:
         return observed.deferred > MOSTLY_DEFERRED
@@ -309,23 +252,8 @@ def _is_refused(observed: Observed) -> bool:
 
 
 def _is_stuck(observed: Observed) -> bool:
-    is_long = observed.totals.backlog > SHORT_BACKLOG_SECONDS * observed.rate
+    is_long = observed.totals.backlog > SHORT_BACKLOG_SECONDS * observed.rate + MANY_MESSAGES
     return observed.queued == 1 and is_long and not (observed.spec.batch or observed.spec.source)
-
-
-def _is_growing(pipe: str, histories: Sequence[Sequence[Sample]]) -> bool:
-    """Messages arrive at half of the pace at which they leave, or more."""
-    consumed, fall = 0, 0.0
-    for history in histories:
-        parts = [s.filters[pipe] for s in history[-WINDOW_SAMPLES:] if pipe in s.filters]
-        counts = [on_hand(part) for part in parts]
-        if len(parts) < 3:
-            continue
-        if counts[-1] is None:
-            return counts[1] is not None
-        consumed += sum(part.consumed for part in parts[2:])
-        fall = max(fall, math.inf if counts[1] is None else counts[1] - counts[-1])
-    return consumed > 0 and fall < consumed / 2
 
 
 def _cause(model: Model) -> Bound | None:
@@ -336,10 +264,12 @@ def _cause(model: Model) -> Bound | None:
         is_tightest = not bounds or rate <= CLOSE * bounds[0].throughput
         if _is_refused(observed) and is_tightest:
             return Bound(rate, Limit.DEPENDENCY, pipe)
+    # Where workers are the tighter limit, the cores must be seen to be full.
+    is_cpu_tightest = bool(bounds) and bounds[0].limit is Limit.CPU
+    if seen.cores_in_use < (0.7 if is_cpu_tightest else 0.9) * seen.usable_cores:
+        bounds = [bound for bound in bounds if bound.limit is not Limit.CPU]
     if not bounds:
         return None
-    if seen.cores_in_use < 0.8 * seen.usable_cores:
-        bounds = [bound for bound in bounds if bound.limit is not Limit.CPU]
     near = [bound for bound in bounds if bound.throughput <= bounds[0].throughput * CLOSE]
     if waited_for := [bound for bound in near if bound.limit in _SEEN_WAITING]:
         return min(waited_for, key=lambda bound: _SEEN_WAITING.index(bound.limit))
@@ -349,12 +279,21 @@ def _cause(model: Model) -> Bound | None:
         return model.shared_bound
     # Estimates have errors, and a filter that is seen to keep up is not the constraint.
     for bound in bounds:
-        doubt = 2 * math.hypot(model.error(bound), model.error(bounds[0]))
+        doubt = max(2 * math.hypot(model.error(bound), model.error(bounds[0])), CLOSE - 1)
         if bound.pipe and bound.throughput <= bounds[0].throughput * (1 + doubt):
             observed = model.filters[bound.pipe]
             if observed.has_work and observed.share(Activity.BLOCKED) < 0.25:
-                return bound
-    return bounds[0]
+                return _past_workers(model, bound)
+    return _past_workers(model, bounds[0])
+
+
+def _past_workers(model: Model, bound: Bound) -> Bound:
+    """Workers are not the limit of a filter that could not use another."""
+    pipe = bound.pipe or ""
+    if bound.limit is Limit.WORKERS and model.workers[pipe] >= model.useful_workers(pipe):
+        own = [b for b in model.fixed_bounds if b.pipe == pipe and b.limit is not Limit.CPU]
+        return min(own, key=lambda each: each.throughput, default=bound)
+    return bound
 
 
 def _throughput(model: Model, cause: Bound) -> float:
@@ -363,7 +302,7 @@ def _throughput(model: Model, cause: Bound) -> float:
         return cause.throughput
     observed = model.filters[cause.pipe]
     count, error = observed.totals.consumed, model.error(cause)
-    if count < 20 or (0.05 < error < 1 / math.sqrt(count)) or observed.totals.is_shared:
+    if count < MANY_MESSAGES or (0.05 < error < 1 / math.sqrt(count)) or observed.totals.is_shared:
         return cause.throughput
     # A short run's window takes in time after its input ran out.
     is_idle_by_cause = cause.limit is Limit.DEPENDENCY and observed.totals.deferred

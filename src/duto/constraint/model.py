@@ -74,7 +74,7 @@ class Model:
 
     def throughput(self, workers: Mapping[str, int]) -> float:
         least = min((bound.throughput for bound in self.bounds(workers)), default=0.0)
-        if cpu := self._cpu_bound:
+        if cpu := self.cpu_bound:
             # Near that limit calls queue for a core, so it is reached gradually.
             for pipe in self.profiles:
                 low, high = sorted([self.capacity(pipe, workers[pipe]), cpu.throughput])
@@ -100,7 +100,7 @@ class Model:
             for pipe, visits in self.visits.items()
             for rate, limit in self._own_limits(self.filters[pipe])
         ]
-        return [*bounds, *filter(None, [self._cpu_bound, self._broker_bound()])]
+        return [*bounds, *filter(None, [self.cpu_bound, self._broker_bound()])]
 
     def _broker_bound(self) -> Bound | None:
         """The hops that it carries now, shared as they would be if no filter ran ahead."""
@@ -149,11 +149,7 @@ class Model:
         for _ in range(budget - sum(workers.values())):
             while growing:
                 pipe = min(growing, key=lambda pipe: self.capacity(pipe, workers[pipe]))
-                observed = self.filters[pipe]
-                allowed = min(most[pipe], self._useful_workers(pipe))
-                if observed.ceiling:
-                    allowed = min(allowed, observed.ceiling.workers)
-                if workers[pipe] >= allowed:
+                if workers[pipe] >= min(most[pipe], self.useful_workers(pipe)):
                     goal = min(goal, self.capacity(pipe, workers[pipe]))
                 elif workers[pipe] < self._workers_for(pipe, goal):
                     workers[pipe] += 1
@@ -180,11 +176,12 @@ class Model:
                 break
         return visits
 
-    def _useful_workers(self, pipe: str) -> int:
-        """Under a limit on calls. A worker that restarts makes none."""
+    def useful_workers(self, pipe: str) -> int:
+        """Under a ceiling, or a limit on calls. A worker that restarts makes none."""
         observed, profile = self.filters[pipe], self.profiles[pipe]
         useful = observed.spec.useful_workers * observed.runners
-        return math.ceil(useful * (1 + profile.restart / profile.service) - 0.1)
+        useful = math.ceil(useful * (1 + profile.restart / profile.service) - 0.1)
+        return min(useful, observed.ceiling.workers) if observed.ceiling else useful
 
     def _pace(self, pipe: str) -> float:
         """Messages a second for one worker."""
@@ -199,10 +196,12 @@ class Model:
         if observed.spec.concurrency > 1 and profile.cpu:
             # Calls in one process share its GIL, unless it is seen to use more than one core.
             each = min(each, max(1.0, observed.cores / max(observed.workers, 1)) / profile.cpu)
+        if (ceiling := observed.ceiling) and observed.workers >= ceiling.workers:
+            return max(each, ceiling.rate / ceiling.workers)  # The rest of a call is queueing.
         return each
 
     @cached_property
-    def _cpu_bound(self) -> Bound | None:
+    def cpu_bound(self) -> Bound | None:
         cpu, seen = self._cpu, self.observation
         if not any(cpu.values()):
             return None
@@ -218,7 +217,7 @@ class Model:
 
     def _workers_for(self, pipe: str, goal: float) -> float:
         needed = goal / self._each[pipe]
-        if not self._cpu_bound or goal * HEADROOM < self._cpu_bound.throughput:
+        if not self.cpu_bound or goal * HEADROOM < self.cpu_bound.throughput:
             return needed * HEADROOM
         # Cores stay full only if some call is always ready for one.
         return 0.97 * needed + 1.5 * math.sqrt(needed * max(0.0, self._slack(pipe) - 0.1))
@@ -239,12 +238,15 @@ class Model:
             most = spec.limit / profile.service
             yield min(most, usual / able if is_at_limit else math.inf), Limit.LIMIT
         if spec.rate is not None:
+            # A count is needed only where unseen runners or limits take a part of the allowance.
+            is_whole = observed.runners >= observed.totals.runners and not spec.fair
             is_throttled = observed.share(Activity.RATE) > 0.1 and rate > 0
+            is_throttled &= not (is_whole and profile and rate * profile.cost > 0.7 * spec.rate)
             most = spec.rate / (profile.cost if profile else 1)
             yield min(most, rate / able if is_throttled else math.inf), Limit.RATE
         if observed.ceiling is not None:
             is_refused = observed.deferred > MOSTLY_DEFERRED and rate > 0
-            yield rate if is_refused else observed.ceiling.rate, Limit.DEPENDENCY
+            yield rate if is_refused else max(observed.ceiling.rate, usual), Limit.DEPENDENCY
         if not observed.has_work:
             return
         if observed.share(Activity.KEY) > 0.1:

@@ -17,7 +17,9 @@ from duto.model.plan import FilterSpec
 SPANS = (20, 60, 300)
 """An estimate covers the first of these numbers of samples that makes it precise."""
 PRECISE = 0.015
-SHIFT_SPANS = (1, 3, 9)
+ENOUGH_CALLS = 500
+"""Fewer may all be alike only because the rare long one is not among them."""
+SHIFT_SPANS = (1, 3, 9, 18)
 SHIFT = 1.12
 SHIFT_ERRORS = 4
 LEAST_CALLS = 3
@@ -35,7 +37,7 @@ class Profiler:
         """Running totals, since its costs last shifted."""
         self._outcomes: deque[tuple[float, float]] = deque(maxlen=JUDGED_CALLS)
         """Calls that failed and that finished, for the latest samples that had either."""
-        self._workers = 0
+        self._workers = self._looks = 0
         self._changed_at = -math.inf
 
     def follow(self, sample: FilterSample, seconds: float, now: float) -> None:
@@ -70,8 +72,9 @@ class Profiler:
     def _forget_old_costs(self) -> bool:
         """Average over many samples while costs are steady, and over few once they shift."""
         sums = self._sums
+        self._looks += 1
         for span in SHIFT_SPANS:
-            if len(sums) <= span + 1:
+            if len(sums) <= span + 1 or self._looks % span:
                 break
             older, newer = sums[-1 - span].minus(sums[0]), self._latest(span)
             if newer.timed >= LEAST_CALLS and _has_shifted(older, newer):
@@ -93,7 +96,8 @@ class Profiler:
     @staticmethod
     def _is_precise(calls: Calls) -> bool:
         rarest = min((n for n in calls.outputs.values() if 0 < n < calls.consumed), default=None)
-        return calls.error < PRECISE and (rarest is None or rarest > PRECISE**-2)
+        is_precise = calls.error < PRECISE and calls.timed >= ENOUGH_CALLS
+        return is_precise and (rarest is None or rarest > PRECISE**-2)
 
     def _lower_bound(self, sample: FilterSample) -> Profile:
         """No call has ended, but a message costs at least what the oldest has taken so far."""

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from duto.constraint.calls import Calls, change_in_attempts, change_in_length
+from duto.constraint.calls import Calls, Change, change_in_attempts, change_in_length
 from duto.constraint.samples import Ceiling, FilterSample
 from duto.model.plan import FilterSpec
 
@@ -16,8 +16,6 @@ ENOUGH_CALLS = 8
 ENOUGH_MESSAGES = 15
 LEVELS_KEPT = 3
 EVIDENCE_SECONDS = 45
-SETTLING_SECONDS = 20
-"""After a ceiling is found, other runners are still changing their workers too."""
 CEILING_SECONDS = 300
 """A dependency may recover, so after this long more workers are tried again."""
 
@@ -65,6 +63,12 @@ class Trials:
         is_on_trial = not self.scales and any(level.workers < workers for level in self._earlier)
         return 2 * workers if has_baseline and not is_on_trial else workers
 
+    @property
+    def lacks_baseline(self) -> bool:
+        """A few more seconds would give enough calls to judge its first growth against."""
+        calls = self._level.calls
+        return not self._earlier and calls.timed < 2 * ENOUGH_CALLS and calls.seconds < 3.5
+
     def follow(self, sample: FilterSample, calls: Calls, has_shifted: bool, now: float) -> None:
         level, workers, self._runners = self._level, sample.workers, sample.runners
         if workers != level.workers:
@@ -75,7 +79,7 @@ class Trials:
         elif has_shifted and self._differs(level.calls, calls):
             # With the same workers, so the cause lies elsewhere, and what was learned is void.
             level, self._earlier = _Level(workers, Calls()), []
-            if self._finding and now - self._finding.found_at > SETTLING_SECONDS:
+            if self._runners == 1:  # Or else it may be that another changed its workers.
                 self._finding = None
         if calls.busy or calls.attempts:
             level = level._replace(calls=level.calls.plus(calls))
@@ -97,9 +101,9 @@ class Trials:
         """A change of workers may also look like a shift, a few samples after it."""
         if level.seconds < 2.5:
             return False
-        if self.ceiling and _defers_many(level.plus(latest)):
+        if self.ceiling and latest.deferred:
             return False  # Refusals come and go with a service's allowance.
-        return change_in_length(level, latest).is_beyond(SLOWER, SURE)
+        return level.seconds > 20 or change_in_length(level, latest).is_beyond(SLOWER, SURE)
 
     def _look(self, now: float) -> _Finding | None:
         for before in self._earlier:
@@ -156,30 +160,44 @@ class Trials:
         expected = -math.log(1 - (1 - workers / crowded.workers) / self._runners)
         if relief.size + 2 * relief.error < min(expected / 3, 0.15):
             return None
+        is_retrial = workers <= baseline.workers and calls.timed > 2 * baseline.calls.timed + 30
+        if is_retrial and not relief.exceeds(1, 2):
+            return None
         if workers != ceiling.workers:
             return finding
         if _defers_many(calls):
             is_sure = calls.consumed >= 3 * ENOUGH_MESSAGES and not finding.was_raised
             lower = is_sure and workers > baseline.workers and self._compare(baseline, SURE)
             return finding._replace(ceiling=lower or ceiling)
+        return self._adjust(finding, relief)
+
+    def _adjust(self, finding: _Finding, relief: Change) -> _Finding | None:
+        """It has the workers that its ceiling allows, which may prove too few or too many."""
+        ceiling, baseline, crowded, *_ = finding
+        workers, calls, _ = self._level
         now = calls.profile(self._spec)
         pace = calls.busy_slots / now.service
-        useful = self._workers_for(ceiling.rate, now.service * (1 - now.error))
-        # While calls still queue, what one runner gained by more workers the others would lose.
-        is_contested = self._runners > 1 and change_in_length(baseline.calls, calls).exceeds(
-            1.05, 1
-        )
-        if is_contested and workers > baseline.workers and relief.exceeds(1, 2):
-            return finding._replace(ceiling=self._compare(baseline, SURE) or Ceiling(workers, pace))
-        if workers < useful and pace < (0.92 if is_refused else 0.97) * ceiling.rate:
+        slower = change_in_length(baseline.calls, calls)
+        # Slower than at first, yet no quicker for the cut, they may just have become dearer.
+        still_queues = workers > baseline.workers and slower.exceeds(1.05, 1)
+        still_queues &= relief.exceeds(1, 2)
+        shortfall = 0.08 if _defers_many(crowded.calls) else 0.03
+        if still_queues:
+            # What one runner then gained by more workers, the others would lose.
+            noise = 2 * math.hypot(now.error, crowded.calls.error)
+            shortfall += noise if self._runners == 1 else math.inf
+        useful = self._workers_for(ceiling.rate, now.service)
+        if workers < useful and pace < (1 - shortfall) * ceiling.rate:
             if useful >= crowded.workers and not relief.exceeds(1, 2):
                 return None
             raised = Ceiling(min(useful, crowded.workers), ceiling.rate)
             return finding._replace(ceiling=raised, was_raised=True)
-        if now.error < crowded.calls.error and pace > ceiling.rate:
+        if still_queues and calls.timed > ENOUGH_MESSAGES:
+            may_lower = not finding.was_raised and (self._runners > 1 or pace > 0.9 * ceiling.rate)
+            lower = self._compare(baseline, SURE) if may_lower else None
+            ceiling = lower or Ceiling(workers, pace)
+        elif now.error < crowded.calls.error and pace > ceiling.rate:
             ceiling = Ceiling(workers, pace)
-        if not finding.was_raised and pace > 0.97 * ceiling.rate:
-            ceiling = self._compare(baseline, SURE) or ceiling  # It may still have too many.
         return finding._replace(ceiling=ceiling)
 
     def _workers_for(self, rate: float, service: float) -> int:

@@ -127,8 +127,7 @@ def _explain(
         )
     names = declared_names(specs, names)
     loaded = None
-    has_run_dry = all(sample.is_idle for history in run.histories for sample in history[-2:])
-    if run.is_live and diagnosis.cause.limit is Limit.INPUT and has_run_dry:
+    if run.is_live and diagnosis.cause.limit is Limit.INPUT and _has_run_dry(run, diagnosis):
         loaded = diagnose(run.histories, specs, is_live=False)
         if loaded and (loaded.cause.limit is Limit.INPUT or loaded.is_stopped):
             loaded = None
@@ -138,6 +137,12 @@ def _explain(
     if what_if:
         _predict(explanation, loaded or diagnosis, names, run, what_if)
     return explanation
+
+
+def _has_run_dry(run: Run, diagnosis: Diagnosis) -> bool:
+    lasts = [history[-1] for history in run.histories]
+    is_over = not diagnosis.throughput or run.now > max(last.at for last in lasts) + 2
+    return is_over and all(last.is_idle for last in lasts)
 
 
 def _describe(diagnosis: Diagnosis, names: Mapping[str, str], run: Run) -> Explanation:

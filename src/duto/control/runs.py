@@ -51,7 +51,7 @@ class Run(NamedTuple):
         if not self.stops and any(sample.filters.keys() - heard for sample in self.silent):
             return None
         stops = {pipe: stop.limit for pipe, stop in self.stops.items()}
-        return diagnose(self.histories, specs, is_live=self.is_live, stops=stops)
+        return diagnose(self.histories, specs, is_live=self.is_live, stops=stops, now=self.now)
 
 
 def run_reports(store: Store) -> list[RunReport]:
@@ -89,18 +89,21 @@ def latest_runs(catalog: Catalog, broker: Queue, *, however_old: bool = False) -
     runs = {}
     for name, specs in pipelines.items():
         runners = [note for note in notes if note.pipeline == name]
-        run = _run(histories.get(name, {}), {note.id for note in runners}, now)
+        live = {note.id for note in runners}
+        run = _run(histories.get(name, {}), live, now)
         if stops := _stops(broker, catalog, specs, runners, run):
-            run = run._replace(stops=stops, is_live=bool(runners))
-            if not run.histories or runners:
-                live = histories.get(name, {}).keys() & {note.id for note in runners}
-                run = run._replace(histories=[histories[name][id] for id in sorted(live)])
+            serving = run.histories if run.is_live else _running(histories.get(name, {}), live)
+            run = run._replace(histories=serving, stops=stops, is_live=bool(runners))
         runs[name] = run
     return runs
 
 
+def _running(histories: Mapping[str, list[Sample]], live: Collection[str]) -> list[list[Sample]]:
+    return [history for runner, history in histories.items() if runner in live]
+
+
 def _run(histories: Mapping[str, list[Sample]], live: Collection[str], now: float) -> Run:
-    running = [history for runner, history in histories.items() if runner in live]
+    running = _running(histories, live)
     if any(not sample.is_idle for history in running for sample in history):
         silent = [history[-1] for history in running if _is_silent(history, now)]
         return Run([h for h in running if h[-1] not in silent], True, {}, silent, now)

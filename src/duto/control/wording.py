@@ -172,8 +172,8 @@ class Wording:
                 return f"it defers {deferred:.0%} of its calls, as when a service turns them away"
             case Limit.DEPENDENCY if observed.ceiling:
                 return (
-                    "something that it calls does not scale, and more than "
-                    f"{counted(observed.ceiling.workers, 'worker')} finish no more messages"
+                    "something that it calls does not scale, so nothing is gained past "
+                    f"{counted(observed.ceiling.workers, 'worker')}"
                 )
             case Limit.OUTPUT:
                 return f"its output {observed.totals.full_pipe!r} is full"

@@ -88,9 +88,8 @@ class Truth:
         stretch = max(1, sum(workers.values()) / self.hosts / self.case.cores)
         at_worst = min(slots / (wait + cpu * stretch), own / (cpu * stretch))
         low = math.floor(slots)
-        used = [
-            _cores_used(n, wait / cpu, min(max(cores, 1e-9), max(own, 1))) for n in (low, low + 1)
-        ]
+        cores = max(min(cores, max(own, 1)) if stage.concurrency > 1 else cores, 1e-9)  # The GIL.
+        used = [_cores_used(n, wait / cpu, cores) for n in (low, low + 1)]
         return self.hosts * max((used[0] + (used[1] - used[0]) * (slots - low)) / cpu, at_worst)
 
     def throughput(self, workers):

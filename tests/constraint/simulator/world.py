@@ -19,7 +19,7 @@ from duto.model.topology import Topology
 from duto.runner.meter import Meter, Slots
 from duto.system.resources import Usage
 
-CHUNK_SECONDS = 0.2
+CHUNK_SECONDS = 0.3
 REFUSAL_SECONDS = 0.003
 RETRY_SECONDS = 2.0
 BATCH_WAIT = 0.1
