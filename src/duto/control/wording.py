@@ -100,7 +100,7 @@ class Wording:
                     f"at about {_per_second(following.throughput)}."
                 )
         if observed and limit in _OWN_CALLS and not observed.spec.seals:
-            if observed.share(Activity.RESTARTING) > NOTABLE_SHARE:
+            if _restarts(observed) > NOTABLE_SHARE:
                 how = (
                     "Raise max_calls" if observed.spec.max_calls else "End its crashes or timeouts"
                 )
@@ -193,7 +193,7 @@ class Wording:
             text += f", at {duration(profile.service)} a message"
         if visits > 1.5:
             text += f" and {amount(visits)} messages for each that enters"
-        if (restarting := observed.share(Activity.RESTARTING)) > NOTABLE_SHARE:
+        if (restarting := _restarts(observed)) > NOTABLE_SHARE:
             text += f". Restarting its workers takes {restarting:.0%} of their time"
         if profile and profile.failed > NOTABLE_SHARE:
             error = f" ({one_line(self.error, 200)})" if self.error else ""
@@ -266,6 +266,11 @@ class Wording:
 
     def _called(self, bound: Bound) -> str:
         return _NEXT[bound.limit].format(name=self._names.get(bound.pipe or ""))
+
+
+def _restarts(observed: Observed) -> float:
+    """A shared worker also loads whenever it changes filters, which is no fault of theirs."""
+    return 0.0 if observed.totals.is_shared else observed.share(Activity.RESTARTING)
 
 
 def _runner(sample: Sample) -> str:
