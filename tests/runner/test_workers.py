@@ -1,7 +1,9 @@
 """How many processes a runner has, and whose they are."""
 
 import json
+import time
 
+import psutil
 import pytest
 
 import duto
@@ -45,9 +47,10 @@ def test_forty_filters_finish_on_four_workers_with_their_own_state_and_faults(pr
     runner, most = project.start("--drain", "--workers", "4"), 0
     while runner.poll() is None:
         try:
-            most = max(most, sum(is_running(child.pid) for child in runner.descendants()))
-            runner.wait(0.05)
-        except Exception:  # It is still running, or has just ended.
+            children = runner.descendants()
+            time.sleep(0.2)  # A worker that was killed takes a moment to go.
+            most = max(most, sum(is_running(child.pid) for child in children))
+        except psutil.NoSuchProcess:  # It has just ended.
             continue
     runner.finish(3)
     assert 1 <= most <= 4

@@ -177,7 +177,8 @@ class Locator:
     def with_batches(self, pipe: str) -> list[Location]:
         """A pipe as users see it: if it is collected, its batches are in it too."""
         spec, is_known = self.filters.get(pipe), pipe in self._declared or self.sandbox
-        if spec is None and not is_known and (recorded := self.catalog().filters.get(pipe)):
+        # Not the cached catalog, since a runner may have only just recorded its collector.
+        if spec is None and not is_known and (recorded := self.call(Catalog).filters.get(pipe)):
             spec = recorded.spec
         return list(map(self.locate, [pipe, *(spec.to if spec and spec.seals else ())]))
 

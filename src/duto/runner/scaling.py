@@ -1,7 +1,6 @@
 """Sampling the runner each second, and setting its workers by the allocator or the operator."""
 
 import logging
-import math
 import os
 import socket
 import time
@@ -25,19 +24,12 @@ IDLE_SAMPLES_KEPT = 3
 """Enough to show that the input ran out. After that an idle runner writes nothing."""
 
 
-def default_budget() -> int:
-    """Room for filters that wait. Those that compute never grow past what the cores can use."""
-    return max(16, 4 * math.ceil(resources.cores()))
-
-
 class Scaling:
-    def __init__(
-        self, plan: Plan, filters: Mapping[str, RunningFilter], budget: int | None
-    ) -> None:
+    def __init__(self, plan: Plan, filters: Mapping[str, RunningFilter], budget: int) -> None:
         self.id = new_id()
         self.samples: deque[Sample] = deque(maxlen=60)
         self._filters = filters
-        self._budget = budget or default_budget()
+        self._budget = budget
         self._allocator = Allocator(plan, self._budget)
         self._scaled: Mapping[str, int] = {}
         self._idle_samples = 0
