@@ -13,7 +13,7 @@ test: .venv/for-tests bytecode
 	$(BIN)/pytest -n 4 --dist loadgroup
 
 test-all: .venv/for-tests bytecode
-	$(BIN)/pytest -n 4 --dist loadgroup --every-store --model-examples 60
+	$(BIN)/pytest -n 4 --dist loadgroup --every-store --slow --model-examples 60
 
 lint: .venv/for-tests
 	$(BIN)/ruff check .
@@ -41,7 +41,7 @@ chaos: .venv/for-tests bytecode
 
 # For example: make model SEED=7
 model: .venv/for-tests
-	$(BIN)/pytest tests/brokers/model -n 3 --timeout 0 --model-examples 1000 --model-shrink \
+	$(BIN)/pytest tests/brokers/model --slow -n 3 --timeout 0 --model-examples 1000 --model-shrink \
 		--model-seed $(or $(SEED),$(shell date +%s))
 
 # For example: make matrix LEGS="3.14 windows" PDFS=/data/books

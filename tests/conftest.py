@@ -23,8 +23,9 @@ TESTS = Path(__file__).parent
 def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="only SQLite: no server and no browser")
     parser.addoption("--every-store", action="store_true", help="even where any one would do")
+    parser.addoption("--slow", action="store_true", help="also the tests that are marked slow")
     parser.addoption("--pdfs", metavar="DIR", help="run the books example on these PDFs")
-    parser.addoption("--model-examples", type=int, default=20, help="for the state machine")
+    parser.addoption("--model-examples", type=int, default=10, help="for the state machine")
     parser.addoption("--model-seed", type=int, default=0, help="for the state machine")
     parser.addoption("--model-shrink", action="store_true", help="shorten its failing example")
 
@@ -34,6 +35,7 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "needs(*features): Feature members, or 'store'")
     config.addinivalue_line("markers", "any_store: it tests what is built above the stores")
+    config.addinivalue_line("markers", "slow: it runs only in `make test-all`")
     config.addinivalue_line("markers", "posix(what): uses something that Windows does not have")
 
 
@@ -58,17 +60,26 @@ def pytest_generate_tests(metafunc):
         names = ["sqlite"] if metafunc.config.getoption("core") else SERVERS
         able = [name for name in names if _has_all(SERVERS[name].scheme, needs)]
         stores = [name for name in able if _has_all(SERVERS[name].scheme, ["store"])]
-        is_any = metafunc.definition.get_closest_marker("any_store")
-        if is_any and stores and not metafunc.config.getoption("every_store"):
-            # By its name, so that such tests spread over the stores and each keeps its own.
-            del stores[crc32(metafunc.function.__name__.encode()) % len(stores)]
-            able = [name for name in able if name not in stores]
+        if not metafunc.config.getoption("every_store"):
+            # Whole runners are costly, and the brokers' own tests hold the stores to one model.
+            has_runners = "anywhere" in metafunc.fixturenames
+            if has_runners or metafunc.definition.get_closest_marker("any_store"):
+                queues = [name for name in able if name not in stores]
+                able = _one_of(stores, metafunc) + _one_of(queues, metafunc)
         metafunc.parametrize("broker_name", able)
 
 
+def _one_of(names, metafunc):
+    """By the test's name, so that such tests spread over the brokers and each keeps its own."""
+    return names and [names[crc32(metafunc.function.__name__.encode()) % len(names)]]
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """These servers are slow to start, so each one's tests go to a single xdist process."""
+def pytest_collection_modifyitems(items, config):
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    # These servers are slow to start, so each one's tests go to a single xdist process.
     for item in items:
         if heavy := next((n for n in ("msmq", "rabbitmq", "azure") if n in item.nodeid), None):
             item.add_marker(pytest.mark.xdist_group(heavy))

@@ -101,6 +101,7 @@ def test_scale_pause_and_resume(project):
     runner.stop()
 
 
+@pytest.mark.slow
 def test_bursts_of_long_calls_grow_and_shrink_the_workers_and_interrupt_none(project):
     project.write("""
         @app.filter("in", to="out")

@@ -287,6 +287,7 @@ def test_a_lease_with_no_note_is_in_the_way_too(anywhere, released, broker):
 
 
 @pytest.mark.posix("fork")
+@pytest.mark.slow
 def test_an_upgrade_that_is_killed_anywhere_resumes(broker_name, tmp_path, servers, own_servers):
     url, _ = restore("v1", broker_name, tmp_path, servers, own_servers)
     with Project(TESTS.parent, url) as project, closing(open_broker(url)) as store:

@@ -57,6 +57,7 @@ def kill_while_working(project, kills, count, *, workers_too, lease):
     project.drain("--lease", lease)
 
 
+@pytest.mark.slow
 def test_twenty_kills_of_the_runner_lose_and_double_nothing(project):
     kill_while_working(project, 20, 1500, workers_too=False, lease=15)
     assert sorted(project.bodies("out")) == list(range(1500))

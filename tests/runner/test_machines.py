@@ -29,6 +29,7 @@ def is_waiting(runner):
 
 
 @pytest.mark.parametrize("kind", NETWORKED)
+@pytest.mark.slow
 def test_work_resumes_after_kills_of_the_broker_and_a_long_stall(own_servers, tmp_path, kind):
     server = own_servers.start(SERVERS[kind])
     with Project(tmp_path, server.new_url()) as project:

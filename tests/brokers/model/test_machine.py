@@ -41,6 +41,7 @@ def test_a_store_does_what_the_model_does(subject, pytestconfig):
     play(subject, examples, first_seed, [Phase.generate, *[Phase.shrink] * shrinks])
 
 
+@pytest.mark.slow
 def test_the_machine_finds_a_planted_fault(subject):
     subject.plant_fault()
     with pytest.raises(AssertionError):

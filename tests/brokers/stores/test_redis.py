@@ -521,6 +521,7 @@ class Twin:
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_random_work_goes_as_on_sqlite(broker, admin, connect, tmp_path, seed):
     here, reference = Twin(broker, seed), Twin(connect(f"sqlite:///{tmp_path}/duto.db"), seed)
     for _ in range(150):

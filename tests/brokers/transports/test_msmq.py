@@ -74,6 +74,7 @@ def test_the_uppercase_example_between_two_csharp_programs(host, tmp_path):
 
 
 @EITHER_KIND
+@pytest.mark.slow
 def test_sigkill_of_the_runner_loses_nothing(host, tmp_path, transactional):
     with Project(tmp_path, f"msmq://{host}?transactional={transactional}") as project:
         project.write(

@@ -525,6 +525,7 @@ def test_a_round_waits_out_a_memory_alarm_and_applies_once(server, broker, runne
     assert texts(broker.peek("out")) == ["b"]
 
 
+@pytest.mark.slow
 def test_sigkill_just_after_the_first_send_to_a_pipe_loses_nothing(server, broker):
     broker.send([message("a")])
     server.kill()
@@ -536,6 +537,7 @@ def test_sigkill_just_after_the_first_send_to_a_pipe_loses_nothing(server, broke
     assert texts(Holder(broker).gather(1)) == ["a"]
 
 
+@pytest.mark.slow
 def test_sigkill_of_the_server_under_a_runner_loses_nothing(own_servers, tmp_path):
     # Or a delayed message that finds its next queue still recovering may wait three minutes.
     server = own_servers.start(RabbitServer, dead_letter_worker_publisher_confirm_timeout=2000)
@@ -585,6 +587,7 @@ def impatient(server):
 
 
 @pytest.mark.parametrize("maker", ["duto", "other"])
+@pytest.mark.slow
 def test_a_call_and_a_delay_that_outlast_consumer_timeout(
     server, impatient, project, other, broker, maker
 ):
