@@ -62,7 +62,9 @@ def pytest_generate_tests(metafunc):
         stores = [name for name in able if _has_all(SERVERS[name].scheme, ["store"])]
         if not metafunc.config.getoption("every_store"):
             # Whole runners are costly, and the brokers' own tests hold the stores to one model.
+            # Stored data and upgrades do differ by store.
             has_runners = "anywhere" in metafunc.fixturenames
+            has_runners &= metafunc.definition.path.parent.name not in ("formats", "release")
             if has_runners or metafunc.definition.get_closest_marker("any_store"):
                 queues = [name for name in able if name not in stores]
                 able = _one_of(stores, metafunc) + _one_of(queues, metafunc)

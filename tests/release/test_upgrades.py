@@ -147,6 +147,7 @@ def test_a_runner_whose_filter_does_not_load_upgrades_nothing(project, released_
     assert format_of(project) == 1
 
 
+@pytest.mark.any_store
 def test_a_runner_leaves_alone_a_store_that_it_only_feeds(project, released, broker):
     old = start_released_runner(released)
     project.write(
@@ -238,6 +239,7 @@ def test_a_connected_released_client_is_served_or_refused_clearly(anywhere, rele
 
 
 @pytest.mark.posix("SIGSTOP")
+@pytest.mark.any_store
 def test_a_released_runner_that_was_frozen_meanwhile_is_refused(anywhere, released, broker):
     old = start_released_runner(released, "--lease", 1)
     anywhere.send("in", [2000])
