@@ -18,7 +18,7 @@ def test_deletions_past_the_bound_are_left_for_a_sweep(tmp_path, monkeypatch, ca
         BlobStore, "delete", lambda *given: is_storage_back.wait() and delete(*given)
     )
     plan = Plan(name="test", url=HOME, filters=[], pipes={"in": options}, traits={})
-    sweeper = blob_sweeper.BlobSweeper(plan, {"in"})
+    sweeper = blob_sweeper.BlobSweeper(plan, {"in"}, post=print)
     for _ in range(20):
         sweeper.delete("in", [store.put(b"body", Writer.HOP)])
     is_storage_back.set()
