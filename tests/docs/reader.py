@@ -128,10 +128,10 @@ class Reader:
     def _local(self, text):
         def url(match):
             if match[0] not in self._urls:
-                own = self._servers.shared(SERVER_OF[match[1]]).new_url()
+                server = self._servers.shared(SERVER_OF[match[1]])
                 # Another client may be given a PostgreSQL URL that has no options of Duto's.
                 is_bare = match[1] == "postgresql" and "?" not in match[0]
-                self._urls[match[0]] = self._new_database() if is_bare else own
+                self._urls[match[0]] = _new_database(server) if is_bare else server.new_url()
             return self._urls[match[0]]
 
         def port(match):
@@ -142,10 +142,10 @@ class Reader:
             text = text.replace(account[0], self._servers.shared("azure").connection_string)
         return EXAMPLE_URL.sub(url, text)
 
-    def _new_database(self):
-        server, name = self._servers.shared("postgres"), f"shop_{uuid.uuid4().hex}"
-        server.sql(f"CREATE DATABASE {name}")
-        return server.url(name)
+
+def _new_database(server):
+    server.sql(f"CREATE DATABASE {(name := f'shop_{uuid.uuid4().hex}')}")
+    return server.url(name)
 
 
 def _is_listening(port):

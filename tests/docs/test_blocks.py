@@ -54,7 +54,13 @@ def code_of(page):
     return [block for block in code if (page, block.language) not in TESTED_ELSEWHERE]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)])
+def name_of(page):
+    """A test whose id names RabbitMQ runs beside the others that have started it."""
+    needs_it = any("amqp://" in block.text for block in code_of(page))
+    return f"{page} on rabbitmq" if needs_it else page
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=name_of)
 def test_a_page(reader, page):
     """Python that names no file is put together, and run as a script at the end."""
     script = []

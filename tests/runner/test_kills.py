@@ -69,6 +69,7 @@ def test_random_kills_of_workers_and_runners(anywhere):
 
 
 @pytest.mark.needs("store")
+@pytest.mark.slow
 def test_eight_runners_on_a_new_store_start_each_message_once(anywhere):
     anywhere.write("""
         @app.filter("in", to="out", workers=1)

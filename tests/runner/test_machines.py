@@ -73,6 +73,7 @@ def test_a_commit_whose_answer_is_lost(servers, tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", NETWORKED)
+@pytest.mark.slow
 def test_runners_whose_clocks_differ_by_ten_minutes_steal_no_lease(servers, tmp_path, kind):
     if not shutil.which("faketime"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Run: apt-get install faketime")

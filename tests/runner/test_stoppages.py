@@ -119,6 +119,7 @@ def test_a_hop_too_large_for_any_commit_is_a_dead_letter(on_postgres, to, result
     assert len(on_postgres.bodies("out0")) == 1
 
 
+@pytest.mark.slow
 def test_a_group_too_large_for_postgres_to_return_is_a_dead_letter(on_postgres):
     on_postgres.write(f"""{SMALL_LIMITS}
 app.filter("in", to="parts", name="split")(lambda count: (n for n in range(count)))

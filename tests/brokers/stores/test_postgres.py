@@ -519,8 +519,9 @@ def test_a_send_with_a_capacity_reads_no_backlog(server, url, schema, connect):
         read[pipe] = rows_read(server, schema, stored + 100) - before
     assert 0 < read["deep"] < 2 * read["empty"]
     assert sender.send([message("no room", "deep")], 30_100) == []
-    [(changes,)] = server.sql(f"SELECT count(*) FROM {schema}.loads WHERE pipe = 'deep'")
-    assert changes < 40
+    # One commit in ten, at random, merges the changes to a pipe's count.
+    changes = f"SELECT count(*) FROM {schema}.loads WHERE pipe = 'deep'"
+    eventually(lambda: sender.send([message("a", "deep")]) and server.sql(changes)[0][0] < 40)
 
 
 def test_counts_hold_while_senders_callers_and_runners_race(
