@@ -72,7 +72,7 @@ class Trials:
     def follow(self, sample: FilterSample, calls: Calls, has_shifted: bool, now: float) -> None:
         level, workers, self._runners = self._level, sample.workers, sample.runners
         if workers != level.workers:
-            if level.calls.consumed:
+            if level.workers and level.calls.consumed:
                 self._earlier = [*self._earlier, level._replace(ended_at=now)][-LEVELS_KEPT:]
             level = _Level(workers, Calls())
             self.scales &= workers < self._level.workers
@@ -88,7 +88,9 @@ class Trials:
         self._earlier = [each for each in self._earlier if now - each.ended_at < patience]
         if self._finding and now - self._finding.found_at > CEILING_SECONDS:
             self._finding = None
-        if not (level.calls.consumed and level.calls.busy and level.calls.seconds > 1.5):
+        # A filter that shares workers may have made its calls, and have none by the sample's end.
+        has_calls = level.calls.consumed and level.calls.busy and level.calls.seconds > 1.5
+        if not (workers and has_calls):
             return
         if self._finding is None:
             self._finding = self._look(now)
