@@ -32,6 +32,8 @@ def show(results):
     row("orders", (result.orders for result in results.values()))
     row("of them, jobs", (result.jobs for result in results.values()))
     row("source's rows", (result.entries for result in results.values()))
+    row("watched rows", (result.rows for result in results.values()))
+    row("cancelled jobs", (result.cancelled for result in results.values()))
     row("seconds", (round(result.seconds) for result in results.values()))
     row("verdict", ("FAILED" if result.violations else "passed" for result in results.values()))
     for name, result in results.items():
@@ -42,7 +44,7 @@ def show(results):
 def main():
     parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
     parser.add_argument("--broker", action="append", choices=WEIGHTS, help="default: all")
-    parser.add_argument("--faults", type=int, default=1000, help=shares.__doc__)
+    parser.add_argument("--faults", type=int, default=3000, help=shares.__doc__)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     results = {}

@@ -27,6 +27,16 @@ class Ledger:
 
 
 @dataclass
+class Folder:
+    """What came of the watched files, whose rows become blobs and are then debounced."""
+
+    rows: int = 0
+    """They hold the numbers below this, each with its remainder by three as its key."""
+    counted: list = field(default_factory=list)
+    latest: list = field(default_factory=list)
+
+
+@dataclass
 class Evidence:
     is_store: bool
     sent: int = 0
@@ -40,6 +50,9 @@ class Evidence:
     replies: dict = field(default_factory=dict)
     """The results of the orders that were submitted as jobs. They are among the outputs too."""
     ledger: Ledger | None = None
+    folder: Folder = field(default_factory=Folder)
+    cancelled: list = field(default_factory=list)
+    """The state of each job that was cancelled."""
 
 
 def check(evidence):
@@ -67,6 +80,8 @@ def check(evidence):
         ]
     if evidence.ledger:
         found |= _check_ledger(evidence.ledger)
+    found |= _check_folder(evidence.folder)
+    found["not cancelled"] = [state for state in evidence.cancelled if state != "cancelled"]
     return {kind: examples for kind, examples in found.items() if examples}
 
 
@@ -83,6 +98,15 @@ def _check_ledger(ledger):
         "batches changed": [id for id, members in ledger.calls if batches[id] != members],
         "wrong dead letters": _differing(Counter(ledger.dead), refused),
         "wrong copies": _differing(Counter(ledger.refused), refused),
+    }
+
+
+def _check_folder(folder):
+    last = {number % 3: number for number in folder.counted}
+    return {
+        "rows not sent once": _differing(Counter(folder.counted), Counter(range(folder.rows))),
+        "debounced twice": [n for n, count in Counter(folder.latest).items() if count > 1],
+        "last of a key replaced": sorted(set(last.values()) - set(folder.latest)),
     }
 
 

@@ -85,7 +85,9 @@ def _starve_redis(rig, seat, random):
     has_bitten = _soon(rig, lambda: rig.server._process.poll() is not None)
     rig.server.kill()
     # Left to itself, Redis keeps the first half of a torn commit, and applies it a restart later.
-    subprocess.run([checker, "--fix", log], input=b"y\n", capture_output=True, check=True)
+    [manifest] = log.parent.glob("*.manifest")
+    fixed = subprocess.run([checker, "--fix", manifest], input=b"y\n", capture_output=True)
+    assert fixed.returncode == 0, fixed.stdout + fixed.stderr
     rig.server.start()
     return has_bitten
 

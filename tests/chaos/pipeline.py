@@ -10,8 +10,8 @@ from pathlib import Path
 
 import duto
 
-app = duto.Pipeline()
 IS_STORE = os.environ["CHAOS_STORE"] == "True"
+app = duto.Pipeline(blobs="blobs" if IS_STORE else None)
 # A killed worker spends an attempt, and no message is meant to run out of them.
 OPTIONS = {"workers": 1, "attempts": 1000, "backoff": 0.01}
 
@@ -126,3 +126,24 @@ if IS_STORE:
         if random.random() < 0.2:
             raise RuntimeError("a planned failure, after writing")
         return list(batch)
+
+    app.watch("drop/*.csv", to="rows", rows=True, settle=0.1, **SHARED)
+
+    @app.filter("rows", to="large", **SHARED)
+    def inflate(row: dict[str, int]):
+        """One in five becomes a blob."""
+        number = row["number"]
+        body = f"{number} " * (200_000 if number % 5 == 0 else 1)
+        return duto.Message(body, key=str(number % 3), cost=1 + number % 2)
+
+    @app.filter("large", to=["counted", "latest"], ordered=True, rate_per_key=100, **SHARED)
+    def count(text: str):
+        beat()
+        [number] = map(int, set(text.split()))
+        yield duto.Message(number, to="counted")
+        yield duto.Message(number, to="latest", debounce=0.2)
+
+    @app.filter("endless", to="endless", **SHARED)
+    def spin(number: int):
+        """Only cancelling its job ends this."""
+        return duto.Message(number, delay=0.05)

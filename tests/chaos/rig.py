@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from itertools import count
 
 import duto
@@ -18,7 +19,10 @@ from tests.proxy import Proxy
 from tests.servers.azure import VARIABLE
 
 LEASE_SECONDS = 1
-STORE_ONLY_PIPES = ["worked", "bursts", "relayed", "entries", "checked", "checked.batches"]
+STORE_ONLY_PIPES = [
+    *("worked", "bursts", "relayed", "entries", "checked", "checked.batches"),
+    *("rows", "large", "endless"),
+]
 PULSE = struct.Struct("dqq")
 
 
@@ -74,8 +78,10 @@ class Rig(ExitStack):
         self.proxy = None
         self._folder = folder
         self._jobs = {}
+        self._endless = []
         self._has_sent_enough = threading.Event()
         (folder / "app.py").write_text(code)
+        (folder / "drop").mkdir()
 
     def __enter__(self):
         url, environment = self.url, dict(os.environ)
@@ -140,6 +146,9 @@ class Rig(ExitStack):
         if evidence.is_store:
             evidence.ledger = self._ledger(app)
             del evidence.left["dead in entries"]
+            evidence.folder.counted = _bodies(app, "counted")
+            evidence.folder.latest = _bodies(app, "latest")
+            evidence.cancelled = [app.job(job.id).status().state for job in self._endless]
         for number, (reply, id) in self._jobs.items():
             job = app.job(id)
             if (status := job.status()).state == "done":
@@ -151,10 +160,7 @@ class Rig(ExitStack):
         return evidence
 
     def _ledger(self, app):
-        ends, files, refused = (
-            [message.body for message in app.pipe(pipe).peek(limit=10**8)]
-            for pipe in ("ends", "files", "refused")
-        )
+        ends, files, refused = (_bodies(app, pipe) for pipe in ("ends", "files", "refused"))
         dead = [letter.body for letter in app.pipe("entries").dead()]
         calls = self._folder / "batches"
         lines = calls.read_text().splitlines() if calls.exists() else []
@@ -168,7 +174,9 @@ class Rig(ExitStack):
             self.pause(0.1)
             is_sending = self._sender.is_alive()
             if self.evidence.is_store:
-                is_sending |= not broker.depths(["ends"])["ends"].ready
+                ends, counted, latest = broker.depths(["ends", "counted", "latest"]).values()
+                is_sending |= not ends.ready or counted.ready < self.evidence.folder.rows
+                is_sending |= latest.delayed > 0
             depths = broker.depths(pipes)
             is_quiet = not is_sending and not any(depth.work for depth in depths.values())
             quiet_looks = quiet_looks + 1 if is_quiet else 0
@@ -176,7 +184,8 @@ class Rig(ExitStack):
                 before, changed_at = depths, time.monotonic()
 
     def _send(self, url):
-        orders, evidence = duto.Pipeline(url=url).pipe("orders"), self.evidence
+        app, evidence = duto.Pipeline(url=url), self.evidence
+        orders = app.pipe("orders")
         backlog = 20 if url.startswith("azure") else 120
         while not self._has_sent_enough.wait(0.01):
             if evidence.sent - max(seat.pulse()[2] for seat in self.seats) < backlog:
@@ -184,19 +193,42 @@ class Rig(ExitStack):
                 evidence.sent = numbers.stop
                 if evidence.is_store and numbers.start // len(numbers) % 2:
                     self._submit(orders, numbers)
+                    self._drop_file()
+                    self._cancel_endless()
+                    submit = partial(app.pipe("endless").submit, 0, dedupe=f"endless {numbers}")
+                    self._endless.append(_until_answered(submit))
                     continue
                 try:
                     orders.send_many(duto.Message(n, key=str(n % KEYS)) for n in numbers)
                 except duto.DutoError:
                     evidence.unsure.update(numbers)
+        self._cancel_endless()
+
+    def _drop_file(self):
+        folder, hidden = self.evidence.folder, self._folder / "drop" / ".next"
+        numbers = range(folder.rows, folder.rows + 10)
+        hidden.write_text("number\n" + "".join(f"{number}\n" for number in numbers))
+        hidden.rename(hidden.with_name(f"{numbers.start}.csv"))
+        folder.rows = numbers.stop
+
+    def _cancel_endless(self):
+        for job in self._endless[-1:]:
+            _until_answered(job.cancel)
 
     def _submit(self, orders, numbers):
-        """Until each is known to be stored, which its dedupe key makes harmless."""
         for number in numbers:
             reply = "copies" if number % 20 == 7 else "books"
-            while number not in self._jobs:
-                with suppress(duto.BrokerError):
-                    job = orders.submit(
-                        number, reply=reply, key=str(number % KEYS), dedupe=str(number)
-                    )
-                    self._jobs[number] = reply, job.id
+            options = {"reply": reply, "key": str(number % KEYS), "dedupe": str(number)}
+            job = _until_answered(partial(orders.submit, number, **options))
+            self._jobs[number] = reply, job.id
+
+
+def _until_answered(call):
+    """For a call that is harmless to repeat, such as a submit with a dedupe key."""
+    while True:
+        with suppress(duto.BrokerError):
+            return call()
+
+
+def _bodies(app, pipe):
+    return [message.body for message in app.pipe(pipe).peek(limit=10**8)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos.checker import KEYS, Evidence, Ledger, check
+from tests.chaos.checker import KEYS, Evidence, Folder, Ledger, check
 from tests.chaos.faults import WEIGHTS, kill_runner
 from tests.chaos.trial import PIPELINE, trial
 from tests.conftest import SERVERS
@@ -33,6 +33,8 @@ def test_every_kind_of_fault_leaves_every_message_accounted_for(own_servers, tmp
     assert result.faults["kill_runner"]
     assert result.jobs
     assert result.entries
+    assert result.rows
+    assert result.cancelled
 
 
 def test_the_checker_fails_when_the_hop_is_not_atomic(own_servers, tmp_path):
@@ -89,3 +91,20 @@ def test_the_checker_names_each_fault_of_a_source_and_its_batches(harm, kinds):
     calls = [("a", "[0, 1, 2]"), ("b", "[3, 4, 6]"), ("a", "[0, 1, 2]")]
     harm(ledger := Ledger([7], [[0, 1, 2], [3, 4, 6]], [5], [5], calls))
     assert check(Evidence(True, outputs={"log": []}, ledger=ledger)).keys() == kinds
+
+
+@pytest.mark.parametrize(
+    ("harm", "kinds"),
+    [
+        (lambda folder, states: None, set()),
+        (lambda folder, states: folder.counted.pop(0), {"rows not sent once"}),
+        (lambda folder, states: folder.latest.append(3), {"debounced twice"}),
+        (lambda folder, states: folder.latest.remove(3), {"last of a key replaced"}),
+        (lambda folder, states: states.append("running"), {"not cancelled"}),
+    ],
+)
+def test_the_checker_names_each_fault_of_a_watched_folder_and_of_cancelling(harm, kinds):
+    harm(folder := Folder(4, [0, 1, 2, 3], [1, 2, 3]), states := ["cancelled"])
+    assert (
+        check(Evidence(True, outputs={"log": []}, folder=folder, cancelled=states)).keys() == kinds
+    )

@@ -20,6 +20,8 @@ class Result(NamedTuple):
     orders: int
     jobs: int
     entries: int
+    rows: int
+    cancelled: int
     seconds: float
     violations: dict
 
@@ -51,5 +53,7 @@ def trial(server, folder, weights, count, seed, code=PIPELINE):
         evidence.sent,
         len(evidence.replies),
         sum(evidence.ledger.ends if evidence.ledger else ()),
+        evidence.folder.rows,
+        len(evidence.cancelled),
     )
     return Result(done, *counts, time.monotonic() - began, violations)
