@@ -79,7 +79,7 @@ def profile(options):
             time.sleep(1.5)  # For the command's own start.
             ratios.append(stamped(4) / plain)
             command.finish()
-    line = json.loads(command.log)["lines"][0]
+        line = json.loads(command.log)["lines"][0]
     print(
         f"While profiled, the books example runs at {statistics.median(ratios):.0%} "
         f"({min(ratios):.0%} to {max(ratios):.0%}). Its slowest line has {line['share']:.0%}: "

@@ -91,6 +91,9 @@ def test_scale_pause_and_resume(project):
 
     project.duto("pause", "slow")
     names(project, "slow", "paused")
+    # The runner hears of the pause later than `explain` does, and finishes its calls under way.
+    eventually(lambda: "slow is paused" in runner.log)
+    eventually(lambda: project.status()["pipes"]["middle"]["in_flight"] == 0)
     done = len(project.bodies("out"))
     assert project.status()["pipes"]["middle"]["in_flight"] == 0
     assert len(project.bodies("out")) == done
