@@ -59,7 +59,9 @@ def count_keys(locator: Locator, pipe: str) -> Generator[Keys]:
     counts: Counter[str | None] = Counter()
     yield Keys()
     with location.connections.borrow(location.url) as broker:
-        keys = (envelope.key for envelope in _store(broker, "counting keys").peek(pipe))
+        depth = _store(broker, "counting keys").depths([pipe])[pipe]
+        # No more than wait now, since a busy pipe may fill faster than it is read.
+        keys = (envelope.key for envelope in islice(broker.peek(pipe), depth.ready + depth.held))
         while True:
             counts.update(step := list(islice(keys, STEP)))
             busiest = [KeyCount(k, n) for k, n in counts.most_common(KEYS_LISTED + 1) if k]

@@ -1,6 +1,7 @@
 """Where messages are now, or what took them out of their pipes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
@@ -10,6 +11,8 @@ from duto.control.events import How, Removal
 from duto.model.envelope import Envelope
 
 GROUPS_SEARCHED = 1000
+ARRIVALS_SEARCHED = 20_000
+"""A search of a pipe that fills faster than it is read would otherwise never end."""
 
 Seen = Literal["ready", "dead", "delayed", "in_flight"]
 
@@ -63,7 +66,7 @@ def contents(store: Store, pipe: str) -> Iterator[tuple[Envelope, Seen]]:
         yield envelope, seen
     for letter in store.dead_letters(pipe):
         yield letter.envelope, "dead"
-    for envelope in store.peek(pipe):
+    for envelope in islice(store.peek(pipe), store.depths([pipe])[pipe].load + ARRIVALS_SEARCHED):
         yield envelope, "ready"
     # Again, for those that were claimed while the rest were read.
     yield from (found for found in store.unready(pipe) if found[0].id not in unready)
