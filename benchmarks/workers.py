@@ -57,15 +57,21 @@ def first_message(options):
 
 
 def profile(options):
+    """The books example's constraint runs alone, since the whole example moves in bursts."""
     sys.path.insert(0, str(BOOKS))
-    from samples import write_book, write_orders
+    from book import extract_pages, open_book
+    from samples import PAGES_PER_CHAPTER, write_book
 
     with Rig([]) as rig:
-        pages = write_book(rig.folder / "book.pdf")
-        write_orders(rig.folder / "orders.csv", "book.pdf", pages, 5000)
-        rig.duto("send", "orders", "--file", "orders.csv")
-        rig.spawn("run", BOOKS / "pipeline.py")
-        rig.time_to_pass(500, "chapters")
+        write_book(path := rig.folder / "book.pdf")
+        with open_book(str(path)) as book:
+            pdf = extract_pages(book, list(range(1, PAGES_PER_CHAPTER + 1)))
+        chapters = rig.app.pipe("chapters", format="msgpack")
+        chapters.send_many(
+            [{"buyer": "Zoë Silva", "title": "One", "pdf": pdf}] * 5000 * options.runs
+        )
+        rig.spawn("run", BOOKS / "pipeline.py", "--only", "stamp", "--workers", "1")
+        rig.time_to_pass(100, "chapters")
 
         def stamped(seconds):
             before = rig.broker.tallies()["chapters"].processed
@@ -79,9 +85,10 @@ def profile(options):
             time.sleep(1.5)  # For the command's own start.
             ratios.append(stamped(4) / plain)
             command.finish()
+        assert rig.broker.depths(["chapters"])["chapters"].ready, "The chapters ran out."
         line = json.loads(command.log)["lines"][0]
     print(
-        f"While profiled, the books example runs at {statistics.median(ratios):.0%} "
+        f"While profiled, stamp runs at {statistics.median(ratios):.0%} "
         f"({min(ratios):.0%} to {max(ratios):.0%}). Its slowest line has {line['share']:.0%}: "
         f"{Path(line['file']).name}:{line['line']}, {line['text']}"
     )
