@@ -68,7 +68,7 @@ def profile(options):
             pdf = extract_pages(book, list(range(1, PAGES_PER_CHAPTER + 1)))
         chapters = rig.app.pipe("chapters", format="msgpack")
         chapters.send_many(
-            [{"buyer": "Zoë Silva", "title": "One", "pdf": pdf}] * 5000 * options.runs
+            [{"buyer": "Zoë Silva", "title": "One", "pdf": pdf}] * 12_000 * options.runs
         )
         rig.spawn("run", BOOKS / "pipeline.py", "--only", "stamp", "--workers", "1")
         rig.time_to_pass(100, "chapters")
