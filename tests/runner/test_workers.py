@@ -140,6 +140,23 @@ def test_a_runner_says_when_it_serves_two_versions_of_the_code(project):
     assert runner.log.count("no longer serves one version") == 1
 
 
+def test_a_profile_blames_the_line_that_computes_and_not_the_one_that_frees_the_gil(project):
+    project.write("""
+        @app.filter("a", workers=1)
+        def work(n: int):
+            until = time.thread_time() + 0.002
+            while time.thread_time() < until: pass
+            time.sleep(0.0002)
+    """)
+    project.send("a", range(50_000))
+    project.start()
+    eventually(lambda: "work" in project.status()["filters"])
+    profile = json.loads(project.duto("profile", "work", "--seconds", "1.5", "--json").stdout)
+    shares = {line["text"]: line["share"] for line in profile["lines"]}
+    # Loosely, since on a crowded machine the sleep may truly take longest.
+    assert shares.get("while time.thread_time() < until: pass", 0) > 0.05
+
+
 def test_a_profile_names_the_lines_of_threads_and_tasks(project):
     project.write("""
         @app.filter("a", concurrency=2, workers=1)

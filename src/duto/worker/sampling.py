@@ -24,12 +24,14 @@ SAMPLE_SECONDS = 0.01
 REST_RATIO = 100
 """Samples are at least this many times as far apart as they take."""
 REPORT_SECONDS = 0.25
+SWITCH_SECONDS = 0.0001
+"""With Python's usual 5 ms, a sample would mostly fall on the next line that frees the GIL."""
 MOST_FRAMES = 200
 
 _HOP = str(Path(__file__).with_name("hop.py"))
 _start_thread = _thread.start_new_thread  # Before gevent can replace it.
 _own_thread = _thread.get_ident
-_jitter = random.Random().uniform
+_exponential = random.Random().expovariate
 
 Place = tuple[str, int, str]
 
@@ -51,20 +53,28 @@ class Sampler:
         self._services.add(_own_thread())
         while True:
             clock.sleep(CHECK_SECONDS)
-            while self._progress.is_sampled:
-                with suppress(Exception):  # It reads what other threads are changing.
-                    self._report(self._sample_for(REPORT_SECONDS))
+            if self._progress.is_sampled:
+                self._sample_while_asked()
+
+    def _sample_while_asked(self) -> None:
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(SWITCH_SECONDS)
+        while self._progress.is_sampled:
+            with suppress(Exception):  # It reads what other threads are changing.
+                self._report(self._sample_for(REPORT_SECONDS))
+        sys.setswitchinterval(usual)
 
     def _sample_for(self, seconds: float) -> list[Stack]:
         totals: dict[tuple[Place, ...], float] = defaultdict(float)
         began = last = clock.now()
         rest = SAMPLE_SECONDS
         while last - began < seconds and self._progress.is_sampled:
-            clock.sleep(rest * _jitter(0.5, 1.5))  # So that it keeps step with no loop.
+            # Only exponential gaps keep step with no loop.
+            clock.sleep(gap := min(rest * _exponential(1), 4 * rest))
             before, last = last, clock.now()
-            # By the time that has passed, which a call that holds the GIL stretches.
+            # A sample stands for the mean gap, and for its wait while a call held the GIL.
             for places in self._stacks():
-                totals[places] += last - before
+                totals[places] += rest + max(0.0, last - before - gap)
             rest = min(max(SAMPLE_SECONDS, REST_RATIO * (clock.now() - last)), 1.0)
         return [_stack(places, seconds) for places, seconds in totals.items()]
 
