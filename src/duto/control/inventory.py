@@ -60,7 +60,7 @@ def count_keys(locator: Locator, pipe: str) -> Generator[Keys]:
     yield Keys()
     with location.connections.borrow(location.url) as broker:
         depth = _store(broker, "counting keys").depths([pipe])[pipe]
-        # No more than wait now, since a busy pipe may fill faster than it is read.
+        # Only as many as are waiting now, since a busy pipe may fill faster than it is read.
         keys = (envelope.key for envelope in islice(broker.peek(pipe), depth.ready + depth.held))
         while True:
             counts.update(step := list(islice(keys, STEP)))

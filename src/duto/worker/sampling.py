@@ -69,7 +69,7 @@ class Sampler:
         began = last = clock.now()
         rest = SAMPLE_SECONDS
         while last - began < seconds and self._progress.is_sampled:
-            # Only exponential gaps keep step with no loop.
+            # Exponential, so that samples never fall in step with a repeating call.
             clock.sleep(gap := min(rest * _exponential(1), 4 * rest))
             before, last = last, clock.now()
             # A sample stands for the mean gap, and for its wait while a call held the GIL.
